@@ -1,0 +1,72 @@
+// The worker's kernels, over raw addresses. `fleetps.ops` checks types and sizes first.
+#include <pybind11/pybind11.h>
+
+#include <cstring>
+
+#include "cpu/ids.h"
+#include "cpu/rows.h"
+
+namespace py = pybind11;
+
+namespace fleetps {
+namespace {
+
+// A tensor's `data_ptr()`, which becomes whatever pointer a kernel takes.
+struct Address {
+  uintptr_t value;
+  template <class T>
+  operator T*() const {
+    return reinterpret_cast<T*>(value);
+  }
+};
+
+}  // namespace
+}  // namespace fleetps
+
+template <>
+struct pybind11::detail::type_caster<fleetps::Address> {
+  PYBIND11_TYPE_CASTER(fleetps::Address, const_name("int"));
+  bool load(handle source, bool) {
+    value.value = source.cast<uintptr_t>();
+    return true;
+  }
+};
+
+namespace fleetps {
+
+void bind_kernels(py::module_& m) {
+  const auto def = [&](const char* name, auto kernel) {
+    m.def(name, kernel, py::call_guard<py::gil_scoped_release>());
+  };
+  def("unique", [](Address ids, int64_t n, int64_t shards, Address slots, int64_t capacity,
+                   Address distinct_ids, Address positions, Address counts) {
+    return unique(ids, n, shards, {slots, capacity, distinct_ids}, positions, counts);
+  });
+  def("locate", [](Address slots, int64_t capacity, Address distinct_ids, int64_t distinct,
+                   Address ids, int64_t n, Address positions) {
+    locate({slots, capacity, distinct_ids}, distinct, ids, n, positions);
+  });
+  def("gather", [](Address rows, int64_t count, int64_t dim, Address positions, int64_t n,
+                   Address out) { gather({rows, count, dim}, positions, n, out); });
+  def("pool", [](Address rows, int64_t count, int64_t dim, Address positions, int64_t n,
+                 Address offsets, int64_t bags, Address weights, bool mean, Address out) {
+    pool({rows, count, dim}, {positions, n, offsets, bags, weights, mean}, out);
+  });
+  def("add_gathered", [](Address sums, int64_t count, int64_t dim, Address positions,
+                         Address gradients, int64_t outer, int64_t inner, int64_t outer_stride,
+                         int64_t inner_stride) {
+    add_gathered({sums, count, dim}, positions,
+                 {gradients, outer, inner, outer_stride, inner_stride});
+  });
+  def("add_pooled", [](Address sums, int64_t count, int64_t dim, Address positions, int64_t n,
+                       Address offsets, int64_t bags, Address weights, bool mean,
+                       Address gradients, int64_t stride) {
+    add_pooled({sums, count, dim}, {positions, n, offsets, bags, weights, mean}, gradients, stride);
+  });
+  def("first_nonfinite", [](Address values, int64_t n) { return first_nonfinite(values, n); });
+  def("differ", [](Address a, Address b, size_t bytes) {
+    return bytes > 0 && std::memcmp(a, b, bytes) != 0;
+  });
+}
+
+}  // namespace fleetps

@@ -1,0 +1,25 @@
+// The Python module. `_native.pyi` describes it.
+#include <pybind11/pybind11.h>
+
+#include <stdexcept>
+#include <string>
+
+#include "cpu/dispatch.h"
+
+namespace fleetps {
+void bind_kernels(pybind11::module_& m);
+void bind_tables(pybind11::module_& m);
+}  // namespace fleetps
+
+PYBIND11_MODULE(_native, m) {
+  using namespace fleetps;
+  bind_kernels(m);
+  bind_tables(m);
+  m.def("cpu_path", [] { return use_avx2 ? "avx2" : "scalar"; });
+  m.def("set_cpu_path", [](const std::string& path) {
+    if (path != "scalar" && !(path == "avx2" && has_avx2())) {
+      throw std::invalid_argument("this processor has no path '" + path + "'");
+    }
+    use_avx2 = path == "avx2";
+  });
+}

@@ -1,0 +1,48 @@
+// Compiles a kernel twice, for AVX2 with FMA and for the baseline processor, and picks at run time.
+#pragma once
+
+#include <atomic>
+
+// Goes before a loop whose iterations touch separate memory.
+#if defined(__clang__)
+#define FLEETPS_INDEPENDENT _Pragma("clang loop vectorize(assume_safety)")
+#else
+#define FLEETPS_INDEPENDENT _Pragma("GCC ivdep")
+#endif
+
+namespace fleetps {
+
+inline bool has_avx2() {
+#if defined(__x86_64__)
+  __builtin_cpu_init();
+  return __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+#else
+  return false;
+#endif
+}
+
+inline std::atomic<bool> use_avx2{has_avx2()};
+
+// `flatten` inlines all that the kernel calls, so all of it is compiled for this target, and no
+// AVX2 copy of a shared function is left for the linker to choose.
+#if defined(__x86_64__)
+template <class Kernel>
+__attribute__((target("avx2,fma"), flatten, noinline)) auto run_avx2(Kernel kernel) {
+  return kernel();
+}
+#endif
+
+template <class Kernel>
+__attribute__((flatten, noinline)) auto run_scalar(Kernel kernel) {
+  return kernel();
+}
+
+template <class Kernel>
+auto dispatch(Kernel kernel) {
+#if defined(__x86_64__)
+  if (use_avx2.load(std::memory_order_relaxed)) return run_avx2(kernel);
+#endif
+  return run_scalar(kernel);
+}
+
+}  // namespace fleetps

@@ -1,0 +1,58 @@
+// The fused update of a run of weights, shared by dense and sparse tables.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "cpu/dispatch.h"
+#include "rules.h"
+
+namespace fleetps {
+
+// `mask ? fresh : old`, in bits. A plain select compiles to masked stores, which are slow on AMD.
+inline float blend(uint32_t mask, float fresh, float old) {
+  uint32_t a, b;
+  std::memcpy(&a, &fresh, sizeof a);
+  std::memcpy(&b, &old, sizeof b);
+  a = (a & mask) | (b & ~mask);
+  std::memcpy(&fresh, &a, sizeof a);
+  return fresh;
+}
+
+// Updates `n` weights, whose state slots lie at `w + stride`, `w + 2 * stride` and so on.
+// A weight that would not be finite, or whose state would not be, keeps its old value and state.
+// Returns whether any did.
+template <class R>
+inline bool update_run(const R rule, float* w, int64_t stride, const float* g, int64_t n,
+                       bool first) {
+  uint32_t all_finite = ~0u;
+  FLEETPS_INDEPENDENT
+  for (int64_t i = 0; i < n; ++i) {
+    State old{};
+    if constexpr (R::kSlots > 0) old.a = w[i + stride];
+    if constexpr (R::kSlots > 1) old.b = w[i + 2 * stride];
+    if constexpr (R::kSlots > 2) old.c = w[i + 3 * stride];
+    State state = old;
+    float weight = w[i];
+    rule(weight, g[i], state, first);
+    // Times zero, a finite number is zero and any other is NaN.
+    const float probe = weight * 0 + state.a * 0 + state.b * 0 + state.c * 0;
+    const uint32_t finite = -static_cast<uint32_t>(probe == 0);
+    all_finite &= finite;
+    w[i] = blend(finite, weight, w[i]);
+    if constexpr (R::kSlots > 0) w[i + stride] = blend(finite, state.a, old.a);
+    if constexpr (R::kSlots > 1) w[i + 2 * stride] = blend(finite, state.b, old.b);
+    if constexpr (R::kSlots > 2) w[i + 3 * stride] = blend(finite, state.c, old.c);
+  }
+  return !all_finite;
+}
+
+// Updates a dense parameter at its `step` (from 1). Returns whether a weight overflowed.
+inline bool update_dense(const Settings& settings, int64_t step, float* w, int64_t stride,
+                         const float* g, int64_t n) {
+  return with_rule(settings, step, false, [=](auto rule) {
+    return dispatch([=] { return update_run(rule, w, stride, g, n, step == 1); });
+  });
+}
+
+}  // namespace fleetps

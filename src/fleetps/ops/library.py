@@ -1,0 +1,31 @@
+"""Registration of ops. A plain `Library` costs a tenth of what `custom_op` does on each call."""
+
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
+import torch
+from torch import Tensor
+
+_Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
+
+_LIBRARY = torch.library.Library("fleetps", "DEF")
+
+
+def op(schema: str, fake: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
+    """Registers a CPU kernel, and stands in for it with the op, which has the same signature."""
+
+    def register(kernel: _Kernel) -> _Kernel:
+        name = _LIBRARY.define(schema)
+        _LIBRARY.impl(name, kernel, "CPU")
+        torch.library.register_fake(f"fleetps::{name}", fake, lib=_LIBRARY)
+        return cast(_Kernel, getattr(torch.ops.fleetps, name).default)
+
+    return register
+
+
+def plain(tensor: Tensor, name: str, dtype: torch.dtype, dims: int | None = None) -> Tensor:
+    """`tensor`, laid out so that a kernel may take its address. Keep it alive during the call."""
+    if tensor.dtype != dtype or dims not in (None, tensor.dim()):
+        wanted = f"{dtype}" if dims is None else f"{dims}-dimensional {dtype}"
+        raise ValueError(f"{name} must be {wanted}, not {tensor.dtype} {list(tensor.shape)}")
+    return tensor.contiguous()

@@ -1,0 +1,100 @@
+"""Gathering and pooling pulled rows, and summing their gradients. Position -1 is padding."""
+
+import torch
+from torch import Tensor
+
+from fleetps import _native
+from fleetps.ops.library import op, plain
+
+_BAGS = "Tensor positions, Tensor offsets, Tensor? weights, bool mean"
+
+
+def _matrix(rows: Tensor) -> tuple[int, int, int]:
+    return rows.data_ptr(), rows.shape[0], rows.shape[1]
+
+
+class _Bags:
+    """Checked arguments. Bag `b` is `positions[offsets[b]:offsets[b + 1]]`."""
+
+    def __init__(self, positions: Tensor, offsets: Tensor, weights: Tensor | None) -> None:
+        self.positions = plain(positions, "positions", torch.int32, 1)
+        self.offsets = plain(offsets, "offsets", torch.int64, 1)
+        self.weights = None if weights is None else plain(weights, "weights", torch.float32, 1)
+        self.count = len(offsets) - 1
+        if self.count < 0 or (weights is not None and weights.shape != positions.shape):
+            raise ValueError("bags need a closing offset, and one weight for each position or none")
+
+    def addresses(self) -> tuple[int, int, int, int, int]:
+        weights = 0 if self.weights is None else self.weights.data_ptr()
+        positions, offsets = self.positions, self.offsets
+        return positions.data_ptr(), positions.numel(), offsets.data_ptr(), self.count, weights
+
+
+def _addable(sums: Tensor, gradients: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """`gradients` with each row contiguous. Rows may lie apart, as in a slice of a wider one."""
+    if plain(sums, "sums", torch.float32, 2) is not sums:
+        raise ValueError("sums must be contiguous")
+    if gradients.dtype != torch.float32 or gradients.shape != (*shape, sums.shape[1]):
+        raise ValueError(f"gradients must be float32 {[*shape, sums.shape[1]]}")
+    torch.autograd.graph.increment_version(sums)
+    return gradients if gradients.stride(-1) == 1 else gradients.contiguous()
+
+
+@op(
+    "gather(Tensor rows, Tensor positions) -> Tensor",
+    lambda rows, positions: rows.new_empty((*positions.shape, rows.shape[1])),
+)
+def gather(rows: Tensor, positions: Tensor) -> Tensor:
+    """`rows[positions]`, with zeros for padding."""
+    rows = plain(rows, "rows", torch.float32, 2)
+    positions = plain(positions, "positions", torch.int32)
+    out = rows.new_empty((*positions.shape, rows.shape[1]))
+    _native.gather(*_matrix(rows), positions.data_ptr(), positions.numel(), out.data_ptr())
+    return out
+
+
+@op(
+    f"pool(Tensor rows, {_BAGS}) -> Tensor",
+    lambda rows, positions, offsets, *_: rows.new_empty((offsets.shape[0] - 1, rows.shape[1])),
+)
+def pool(
+    rows: Tensor, positions: Tensor, offsets: Tensor, weights: Tensor | None, mean: bool
+) -> Tensor:
+    """Each bag's weighted sum or mean; zeros for an empty bag."""
+    rows, bags = plain(rows, "rows", torch.float32, 2), _Bags(positions, offsets, weights)
+    out = rows.new_empty((bags.count, rows.shape[1]))
+    _native.pool(*_matrix(rows), *bags.addresses(), mean, out.data_ptr())
+    return out
+
+
+@op("add_gathered_(Tensor(a!) sums, Tensor gradients, Tensor positions) -> ()", lambda *_: None)
+def add_gathered_(sums: Tensor, gradients: Tensor, positions: Tensor) -> None:
+    """Adds the gradient of `gather`'s rows to `sums`."""
+    positions = plain(positions, "positions", torch.int32)
+    gradients = _addable(sums, gradients, positions.shape)
+    if positions.numel() == 0:
+        return
+    if gradients.dim() != 3:
+        gradients = gradients.reshape(1, -1, sums.shape[1])
+    outer, inner, _ = gradients.shape
+    _native.add_gathered(
+        *_matrix(sums), positions.data_ptr(),
+        gradients.data_ptr(), outer, inner, gradients.stride(0), gradients.stride(1),
+    )  # fmt: skip
+
+
+@op(f"add_pooled_(Tensor(a!) sums, Tensor gradients, {_BAGS}) -> ()", lambda *_: None)
+def add_pooled_(
+    sums: Tensor,
+    gradients: Tensor,
+    positions: Tensor,
+    offsets: Tensor,
+    weights: Tensor | None,
+    mean: bool,
+) -> None:
+    """Adds the gradient of `pool`'s rows to `sums`."""
+    bags = _Bags(positions, offsets, weights)
+    gradients = _addable(sums, gradients, (bags.count,))
+    _native.add_pooled(
+        *_matrix(sums), *bags.addresses(), mean, gradients.data_ptr(), gradients.stride(0)
+    )
