@@ -1,0 +1,3 @@
+from fleetps.cli import main
+
+main()

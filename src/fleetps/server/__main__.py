@@ -1,0 +1,22 @@
+"""A server that a torchrun job starts for itself: `python -m fleetps.server HOST OWNER_PID`.
+
+It prints its endpoint for the worker that started it. Users run `fleetps serve` instead.
+"""
+
+import os
+import sys
+
+from fleetps.server.lifetime import UntilOwnerEnds
+from fleetps.server.loop import Server
+from fleetps.wire.endpoint import Endpoint
+
+
+def main(host: str, owner_pid: str) -> None:
+    pidfd = os.pidfd_open(int(owner_pid))
+    server = Server(Endpoint(host, 0))
+    print(server.endpoint, flush=True)
+    server.run(UntilOwnerEnds(pidfd), wake_fd=pidfd)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,45 @@
+"""When a server ends. Each rule is a `done` for `Server.run`."""
+
+import select
+from dataclasses import dataclass
+
+from fleetps.errors import FleetError
+from fleetps.server.roster import Roster, State
+from fleetps.wire.protocol import PEER_TIMEOUT_S
+
+
+@dataclass
+class UntilOwnerEnds:
+    """Ends with a process, given by its pidfd, once no worker of another node still runs."""
+
+    pidfd: int
+
+    def __call__(self, roster: Roster, now: float) -> bool:
+        if not select.select([self.pidfd], [], [], 0)[0]:
+            return False
+        roster.probe_at_once()
+        return not roster.having(State.RUNNING)
+
+
+@dataclass
+class UntilWorkersStop:
+    """Ends when the last worker has stopped. Raises when only absent ones are left for too long."""
+
+    rejoin_timeout_s: float
+    _idle_since: float | None = None
+
+    def __call__(self, roster: Roster, now: float) -> bool:
+        if self._idle_since is None or roster.having(State.RUNNING):
+            self._idle_since = now
+        expected, lost = roster.having(State.EXPECTED), roster.having(State.LOST)
+        awaits_a_start = bool(expected) or not roster.members
+        if not (awaits_a_start or lost or roster.having(State.RUNNING)):
+            return True
+        limit_s = PEER_TIMEOUT_S if awaits_a_start else self.rejoin_timeout_s
+        if now - self._idle_since > limit_s:
+            awaited = roster.name_awaited(expected + lost, now) or "a first worker"
+            raise FleetError(
+                f"the server waited {limit_s:g} s for {awaited} and gives up. A worker that is "
+                "killed or never starts cannot call fleet.stop_worker(): see its log."
+            )
+        return False

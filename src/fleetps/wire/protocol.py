@@ -1,0 +1,49 @@
+"""The requests of wire version 1, and the limits that both sides keep.
+
+Every request goes to every server, and carries `op`, `worker`, `incarnation` (which process of
+that worker this is) and `seq` (1 for `join`, then one more each time). A server takes a worker's
+requests in that order, once each. A reply carries the same `seq`, and either its fields or `error`
+and `message`. A message with no `seq` shows that the server lives; `waiting` then says for whom.
+
+    op           fields                                           reply
+    join         worker_num, server_index, server_num, restarts
+    open         key, spec
+    declare      key, entries, dense, sparse                      initialize
+    ready        key
+    exchange     settings, dense_pushes, row_pushes,              dense, rows, overflows
+                 dense_pulls, row_pulls
+    read_dense   key, column                                      values
+    write_dense  key, column, flags, values, initial
+    write_rows   key, column, ids, values
+    scan         key, first, last                                 ids, rows, more
+    describe     key                                              rows, steps
+    set_steps    key, steps
+    barrier      dense_pulls                                      dense, lost
+    leave        failed
+
+A `key` names a table as error messages do. Column 0 is the weights; the others are optimizer
+state. `flags` has a byte for each parameter of a dense table, and the values that go with it are
+those of the flagged parameters, as far as they lie on that server.
+"""
+
+from fleetps import errors
+from fleetps.wire.codec import Message
+
+# How long a worker waits for another that is alive, such as one that evaluates.
+PEER_TIMEOUT_S = 30 * 60.0
+MAX_WORKERS = 65_536
+MAX_SERVERS = 512
+
+_KINDS = {
+    kind.__name__: kind
+    for kind in (errors.ConfigurationError, errors.ModelMismatchError, errors.ServerUnavailableError)
+}
+
+
+def error_reply(error: errors.FleetError) -> Message:
+    return {"error": type(error).__name__, "message": str(error)}
+
+
+def error_from(reply: Message, server: str) -> errors.FleetError:
+    kind = _KINDS.get(reply["error"], errors.FleetError)
+    return kind(f"{reply['message']} (Reported by {server}.)")
