@@ -1,0 +1,1 @@
+"""Who this process is in its job, and where the servers are."""

@@ -1,0 +1,144 @@
+"""This process's place in its job, from a role maker or from the environment."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fleetps.cluster import torchrun, variables
+from fleetps.errors import ConfigurationError
+from fleetps.wire.endpoint import Endpoint
+from fleetps.wire.protocol import MAX_SERVERS, MAX_WORKERS
+
+_PADDLE_DEFAULT_PORT = 6174
+
+
+class Role(enum.IntEnum):
+    WORKER = 1
+    SERVER = 2
+
+
+@dataclass(frozen=True)
+class Place:
+    role: Role
+    index: int  # Among the processes of its role.
+    worker_num: int
+    servers: tuple[Endpoint, ...] | int  # Where they are, or how many the job starts for itself.
+
+    @property
+    def server_num(self) -> int:
+        return self.servers if isinstance(self.servers, int) else len(self.servers)
+
+
+class UserDefinedRoleMaker:
+    """A place in the job, spelled out.
+
+    fleet.init(fleet.UserDefinedRoleMaker(
+        current_id=0, role=fleet.Role.WORKER, worker_num=2, server_endpoints=["10.0.0.5:6174"]
+    ))
+    """
+
+    def __init__(
+        self,
+        is_collective: bool = False,
+        *,
+        current_id: int = 0,
+        role: Role = Role.WORKER,
+        worker_num: int,
+        server_endpoints: str | Iterable[str],
+    ) -> None:
+        refuse_collective(is_collective)
+        if role not in (Role.WORKER, Role.SERVER):
+            raise ConfigurationError(f"role is {role!r}. Use fleet.Role.WORKER or SERVER.")
+        servers = variables.endpoints(server_endpoints, "server_endpoints")
+        variables.in_range(worker_num, "worker_num", 1, MAX_WORKERS)
+        peers = worker_num if role == Role.WORKER else len(servers)
+        variables.in_range(current_id, "current_id", 0, peers - 1)
+        self._place = Place(Role(role), current_id, worker_num, servers)
+
+
+class PaddleCloudRoleMaker:
+    """The place that the environment gives, as `fleet.init()` finds it with no role maker.
+
+    fleet.init(fleet.PaddleCloudRoleMaker())
+    """
+
+    def __init__(self, is_collective: bool = False) -> None:
+        refuse_collective(is_collective)
+
+
+RoleMaker = UserDefinedRoleMaker | PaddleCloudRoleMaker
+
+
+def refuse_collective(is_collective: bool) -> None:
+    if is_collective:
+        raise ConfigurationError(
+            "is_collective=True asks for all-reduce training, and fleetps is a parameter server. "
+            "Use torch.nn.parallel.DistributedDataParallel (DDP) for that."
+        )
+
+
+def find_place(role_maker: RoleMaker | None, servers: int | str | Iterable[str] | None) -> Place:
+    """Arguments come first, then Paddle's variables, then fleetps's and torchrun's."""
+    if role_maker is not None and not isinstance(role_maker, RoleMaker):
+        raise ConfigurationError(
+            f"role_maker is a {type(role_maker).__name__}. Pass a fleet.PaddleCloudRoleMaker, a "
+            "fleet.UserDefinedRoleMaker or None."
+        )
+    if isinstance(role_maker, UserDefinedRoleMaker):
+        place, source = role_maker._place, "the role maker"
+    elif any(map(variables.text, ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST"))):
+        place, source = _from_paddle_variables(), "Paddle's variables"
+    else:
+        return _from_rank(servers)
+    if servers is not None:
+        raise ConfigurationError(f"the servers are given by {source}. Leave out servers=.")
+    return place
+
+
+def _from_rank(servers: int | str | Iterable[str] | None) -> Place:
+    worker_num = variables.number("WORLD_SIZE", 1, MAX_WORKERS, default=1)
+    rank = variables.number("RANK", 0, worker_num - 1, default=0 if worker_num == 1 else None)
+    found: tuple[Endpoint, ...] | int
+    if isinstance(servers, Iterable):
+        found = variables.endpoints(servers, "servers")
+    elif servers is not None:
+        found = variables.in_range(servers, "servers", 1, MAX_SERVERS)
+    elif listed := variables.text("FLEETPS_ENDPOINTS"):
+        found = variables.endpoints(listed, "FLEETPS_ENDPOINTS")
+    else:
+        nodes = torchrun.node_num() if torchrun.is_launcher() else 1
+        found = variables.number("FLEETPS_SERVERS", 1, MAX_SERVERS, min(nodes, MAX_SERVERS))
+    if isinstance(found, int) and worker_num > 1 and not torchrun.is_launcher():
+        raise ConfigurationError(
+            f"WORLD_SIZE is {worker_num}, but torchrun did not start this process, so the workers "
+            "cannot find common servers. Use torchrun, or run `fleetps serve` and set "
+            "FLEETPS_ENDPOINTS."
+        )
+    return Place(Role.WORKER, rank, worker_num, found)
+
+
+def _from_paddle_variables() -> Place:
+    role = variables.required("TRAINING_ROLE")
+    if role.upper() not in ("TRAINER", "PSERVER"):
+        raise ConfigurationError(f"TRAINING_ROLE is {role!r}. Set it to TRAINER or PSERVER.")
+    source = "PADDLE_PSERVERS_IP_PORT_LIST"
+    if not variables.text(source) and (hosts := variables.text("PADDLE_PSERVERS")):
+        source, port = "PADDLE_PSERVERS", _paddle_port()
+        servers = variables.endpoints((f"{h.strip()}:{port}" for h in hosts.split(",")), source)
+    else:
+        servers = variables.endpoints(variables.required(source), source)
+    worker_num = variables.number("PADDLE_TRAINERS_NUM", 1, MAX_WORKERS)
+    if role.upper() == "TRAINER":
+        index = variables.number("PADDLE_TRAINER_ID", 0, worker_num - 1)
+        return Place(Role.WORKER, index, worker_num, servers)
+    own = Endpoint(variables.required("POD_IP"), _paddle_port())
+    if own not in servers:
+        raise ConfigurationError(
+            f"POD_IP:PADDLE_PORT is {own}, which {source} does not list "
+            f"({', '.join(map(str, servers))}). Write it the same way in both."
+        )
+    return Place(Role.SERVER, servers.index(own), worker_num, servers)
+
+
+def _paddle_port() -> int:
+    return variables.number("PADDLE_PORT", 1, 65535, _PADDLE_DEFAULT_PORT)

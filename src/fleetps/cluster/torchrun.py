@@ -1,0 +1,131 @@
+"""A torchrun job's own servers: starting them, and finding them through torchrun's store."""
+
+import os
+import select
+import socket
+import subprocess
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import torch.distributed as dist
+
+from fleetps.cluster import variables
+from fleetps.errors import ConfigurationError, ServerUnavailableError
+from fleetps.wire.endpoint import Endpoint
+from fleetps.wire.protocol import MAX_WORKERS
+
+_MARK = "TORCHELASTIC_RUN_ID"
+_LOOPBACK = "127.0.0.1"
+
+# Servers and a hosted store must outlive these calls, so they are never let go.
+_kept: list[object] = []
+
+
+def is_launcher() -> bool:
+    return _MARK in os.environ
+
+
+def node_num() -> int:
+    return variables.number("GROUP_WORLD_SIZE", 1, MAX_WORKERS, default=1)
+
+
+def find_servers(count: int, rank: int, worker_num: int, timeout_s: float) -> list[Endpoint]:
+    """The job's servers. Server `i` is on node `i % nodes`, whose first worker to ask starts it.
+
+    The store's keys outlive a restart of the workers, and so the servers are found again.
+    """
+    master = Endpoint(variables.required("MASTER_ADDR"), variables.number("MASTER_PORT", 1, 65535))
+    attempt = variables.number("TORCHELASTIC_RESTART_COUNT", 0, sys.maxsize, default=0)
+    nodes = node_num()
+    node = variables.number("GROUP_RANK", 0, nodes - 1, default=0)
+    agent_hosts = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    if attempt > 0 and not agent_hosts:
+        raise ConfigurationError(
+            "torchrun restarted the workers, but their store ended with rank 0, so the servers "
+            "that hold the trained tables cannot be found. Unset "
+            "TORCH_DISABLE_SHARE_RDZV_TCP_STORE, or run `fleetps serve` and set FLEETPS_ENDPOINTS."
+        )
+    awaited = f"torchrun's store at {master} did not answer"
+    try:
+        hosts, timeout = rank == 0 and not agent_hosts, timedelta(seconds=timeout_s)
+        # multi_tenant lets a later init_process_group share a store that is hosted here.
+        tcp = dist.TCPStore(*master, None, hosts, timeout, multi_tenant=True)
+        _kept.append(tcp)
+        store = dist.PrefixStore("fleetps", tcp)
+        if nodes > 1:
+            store.set(f"address/{node}", _address_towards(master))
+        mine = [
+            index
+            for index in range(node, count, nodes)
+            if not store.check([f"server/{index}"]) and store.add(f"start/{index}/{attempt}", 1) == 1
+        ]
+        if mine:
+            awaited = "some nodes' workers did not call fleet.init()"
+            host = _listening_host(store, node, nodes)
+            for index, process in [(index, _start(host)) for index in mine]:
+                store.set(f"server/{index}", _await_endpoint(process, index, timeout_s))
+        found = []
+        for index in range(count):
+            awaited = f"no worker on node {index % nodes} started server {index}"
+            found.append(Endpoint.parse(store.get(f"server/{index}").decode(), "torchrun's store"))
+        store.set(f"found/{rank}", "")
+        if hosts:
+            awaited = "some workers did not call fleet.init()"
+            store.wait([f"found/{other}" for other in range(worker_num)])
+    except dist.DistError as error:
+        raise ServerUnavailableError(
+            f"{awaited} within {timeout_s:g} s. Check that every node runs the script with the "
+            "same FLEETPS_SERVERS, or raise FLEETPS_TIMEOUT_S."
+        ) from error
+    return found
+
+
+def _address_towards(peer: Endpoint) -> str:
+    with socket.socket(socket.AF_INET, socket.SOCK_DGRAM) as probe:
+        probe.connect((peer.resolve(), peer.port))  # Picks a route; sends nothing.
+        return str(probe.getsockname()[0])
+
+
+def _listening_host(store: dist.Store, node: int, nodes: int) -> str:
+    """Loopback if the whole job is on this machine; otherwise the address that faces the rest."""
+    if nodes == 1:
+        return _LOOPBACK
+    # The master's own name may resolve to loopback there, so then ask where the others are.
+    for other in [node, *range(nodes)]:
+        address = store.get(f"address/{other}").decode()
+        if not address.startswith("127."):
+            return _address_towards(Endpoint(address, 9))
+    return _LOOPBACK
+
+
+def _agent_pid() -> int:
+    """The nearest ancestor that torchrun did not start: a script may lie between it and us."""
+    pid, mark = os.getppid(), f"{_MARK}={os.environ[_MARK]}".encode()
+    while mark in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0"):
+        pid = int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])
+    return pid
+
+
+def _start(host: str) -> "subprocess.Popen[str]":
+    process = subprocess.Popen(
+        [sys.executable, "-m", "fleetps.server", host, str(_agent_pid())],
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,  # torchrun kills a worker's whole process group to restart it.
+    )
+    _kept.append(process)
+    return process
+
+
+def _await_endpoint(process: "subprocess.Popen[str]", index: int, timeout_s: float) -> str:
+    assert process.stdout is not None
+    with process.stdout as output:
+        if select.select([output], [], [], timeout_s)[0] and (line := output.readline()):
+            return line.strip()
+    process.kill()
+    raise ServerUnavailableError(
+        f"server {index} ended, or did not start within {timeout_s:g} s (exit status "
+        f"{process.wait()}). Its own error, if it had one, is above."
+    )

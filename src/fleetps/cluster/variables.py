@@ -1,0 +1,42 @@
+"""Settings from the environment. An empty variable counts as unset; a bad one is named."""
+
+import os
+from collections.abc import Iterable
+
+from fleetps.errors import ConfigurationError
+from fleetps.wire.endpoint import Endpoint
+from fleetps.wire.protocol import MAX_SERVERS
+
+
+def text(name: str) -> str:
+    return os.environ.get(name, "").strip()
+
+
+def required(name: str) -> str:
+    if not text(name):
+        raise ConfigurationError(f"{name} is not set, and this way of starting a job needs it.")
+    return text(name)
+
+
+def number(name: str, low: int, high: int, default: int | None = None) -> int:
+    if default is not None and not text(name):
+        return default
+    value = required(name)
+    return in_range(int(value) if value.isdecimal() else value, name, low, high)
+
+
+def in_range(value: object, source: str, low: int, high: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, int) or not low <= value <= high:
+        raise ConfigurationError(f"{source} is {value!r}. Set a whole number from {low} to {high}.")
+    return value
+
+
+def endpoints(listed: str | Iterable[str], source: str) -> tuple[Endpoint, ...]:
+    """Reads a list of endpoints, or one string of them with commas between."""
+    texts = listed.split(",") if isinstance(listed, str) else listed
+    parsed = tuple(Endpoint.parse(str(entry), source) for entry in texts)
+    if not 1 <= len(parsed) <= MAX_SERVERS:
+        raise ConfigurationError(f"{source} lists {len(parsed)} servers. List 1 to {MAX_SERVERS}.")
+    if twice := next((entry for entry in parsed if parsed.count(entry) > 1), None):
+        raise ConfigurationError(f"{source} lists {twice} twice. List each server once.")
+    return parsed
