@@ -1,11 +1,11 @@
 """Fleet-style asynchronous parameter-server training for PyTorch.
 
-    from fleetps import fleet
+from fleetps import fleet
 
-    optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()))
-    for batch in loader:
-        optimizer.minimize(loss_of(model, batch))
-    fleet.stop_worker()
+optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()))
+for batch in loader:
+    optimizer.minimize(loss_of(model, batch))
+fleet.stop_worker()
 """
 
 import importlib

@@ -58,7 +58,8 @@ def find_servers(count: int, rank: int, worker_num: int, timeout_s: float) -> li
         mine = [
             index
             for index in range(node, count, nodes)
-            if not store.check([f"server/{index}"]) and store.add(f"start/{index}/{attempt}", 1) == 1
+            if not store.check([f"server/{index}"])
+            and store.add(f"start/{index}/{attempt}", 1) == 1
         ]
         if mine:
             awaited = "some nodes' workers did not call fleet.init()"

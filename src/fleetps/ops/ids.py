@@ -31,7 +31,7 @@ def _capacity(ids: Tensor) -> int:
 
 def _fake_unique(ids: Tensor, servers: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return (
-        ids.new_empty(torch.library.get_ctx().new_dynamic_size()),  # type: ignore[call-overload]
+        ids.new_empty(torch.library.get_ctx().new_dynamic_size()),
         ids.new_empty(ids.shape, dtype=torch.int32),
         ids.new_empty(servers),
         ids.new_empty(_capacity(ids), dtype=torch.int32),

@@ -25,8 +25,8 @@ class Server:
 
     def __init__(self, bind: Endpoint | str, context: "zmq.Context[Any] | None" = None) -> None:
         """`bind` is a TCP endpoint, or an `inproc://` address in the worker's `context`."""
-        self._own_context = None if context else zmq.Context()
-        self._socket: zmq.Socket[bytes] = zmq.Socket(context or self._own_context, zmq.ROUTER)
+        self._context, self._owns_context = context or zmq.Context(), context is None
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
         self._shard = Shard()
         for option, value in {
             zmq.ROUTER_MANDATORY: 1,  # A reply that cannot go is an error, not a silent drop.
@@ -109,5 +109,5 @@ class Server:
 
     def _close(self) -> None:
         self._socket.close()
-        if self._own_context:
-            self._own_context.term()
+        if self._owns_context:
+            self._context.term()

@@ -46,7 +46,7 @@ class Roster:
         worker, worker_num = request["worker"], request["worker_num"]
         if not 0 <= worker < worker_num <= MAX_WORKERS:
             raise ValueError(f"there is no worker {worker} of {worker_num}")
-        anew = worker_num != len(self.members)
+        anew: bool = worker_num != len(self.members)
         if anew:
             if (running := self.having(State.RUNNING)) and not request["restarts"]:
                 raise ConfigurationError(

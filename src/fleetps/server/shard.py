@@ -41,7 +41,7 @@ class Shard:
 
     def __init__(self) -> None:
         self.roster = Roster()
-        self._tables = Tables(0, 0)  # The first worker to join gives the server its place.
+        self._tables = Tables()
         self._declarations: dict[str, Declaration] = {}
         self._parked: dict[int, _Parked] = {}
 
@@ -106,11 +106,11 @@ class Shard:
         place, held = (request["server_index"], request["server_num"]), self._tables.place
         if not 0 <= place[0] < place[1] <= MAX_SERVERS:
             raise ValueError(f"there is no server {place[0]} of {place[1]}")
-        if held not in (place, (0, 0)):
+        if place != held and (self._tables or self.roster.having(State.RUNNING)):
             raise ConfigurationError(
                 f"worker {request['worker']} takes this for server {place[0]} of {place[1]}, but "
                 f"it is server {held[0]} of {held[1]}. Give every worker the same endpoints, in "
-                "the same order, each once."
+                "the same order, each once. To change the servers of a job, restart them all."
             )
         anew = self.roster.join(peer, request, now)
         self._tables.place = place
@@ -138,7 +138,9 @@ class Shard:
         members = self.roster.members
         for worker, parked in list(self._parked.items()):
             if not members[worker].active:
-                error = FleetError(f"worker {worker} left, or lost its connection, while it waited.")
+                error = FleetError(
+                    f"worker {worker} left, or lost its connection, while it waited."
+                )
                 outgoing += self._release(worker, error_reply(error))
             elif parked.request["op"] == "declare":
                 declaration = self._declarations[parked.request["key"]]
@@ -151,7 +153,7 @@ class Shard:
         if (arrived := self._at_barrier()) and not self._absent(arrived):
             # Read now, so that all leave with the same values, whoever pushes first afterwards.
             wanted = {worker: self._parked[worker].request["dense_pulls"] for worker in arrived}
-            dense = self._tables.pull_dense(list(set().union(*wanted.values())))
+            dense = self._tables.pull_dense(set().union(*wanted.values()))
             lost = self.roster.having(State.LOST, State.FAILED)
             for worker, keys in wanted.items():
                 reply = {"dense": {key: dense[key] for key in keys}, "lost": lost}
@@ -166,7 +168,9 @@ class Shard:
 
     def _reason(self, request: Message, at_barrier: set[int], now: float) -> str:
         if request["op"] == "barrier":
-            return f"the barrier waits for {self.roster.name_awaited(self._absent(at_barrier), now)}"
+            return (
+                f"the barrier waits for {self.roster.name_awaited(self._absent(at_barrier), now)}"
+            )
         chosen = self._declarations[request["key"]].initializer
         assert chosen is not None  # Or `_settle` would have chosen this worker.
         return (

@@ -1,6 +1,7 @@
 """A server's tables, and the requests that read and change them."""
 
 import hashlib
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -13,11 +14,14 @@ from fleetps.wire.codec import Message
 class Tables:
     """Each method that takes a request is the op of that name in `wire.protocol`."""
 
-    def __init__(self, server_index: int, server_num: int) -> None:
-        self.place = (server_index, server_num)
+    def __init__(self) -> None:
+        self.place = (0, 1)  # This server's index and the number of servers, as workers say.
         self._dense: dict[str, DenseTable] = {}
         self._sparse: dict[str, _native.SparseTable] = {}
         self._specs: dict[str, Message] = {}
+
+    def __len__(self) -> int:
+        return len(self._dense) + len(self._sparse)
 
     def create(self, dense: dict[str, list[int]], sparse: dict[str, Message]) -> None:
         """Makes the tables of a declaration. Those that exist keep their values."""
@@ -57,20 +61,20 @@ class Tables:
         """Applies the pushes, then answers the pulls, so a worker reads what it pushed."""
         settings = [
             _native.Settings(_native.Rule.__members__[rule], **values)
-            for rule, values in request["settings"]
+            for rule, values in request.get("settings", ())
         ]
         overflows: list[tuple[str, int]] = []
-        for key, group, flags, gradients in request["dense_pushes"]:
+        for key, group, flags, gradients in request.get("dense_pushes", ()):
             overflowed = self._dense[key].push(settings[group], flags, gradients)
             overflows += [(key, parameter) for parameter in overflowed]
-        for key, group, ids, gradients in request["row_pushes"]:
+        for key, group, ids, gradients in request.get("row_pushes", ()):
             if (row := self._sparse[key].push(settings[group], ids, gradients)) is not None:
                 overflows.append((key, row))
         return {
-            "dense": self.pull_dense(request["dense_pulls"]),
+            "dense": self.pull_dense(request.get("dense_pulls", ())),
             "rows": [
                 self._sparse[key].read(ids, column, unknown_as_zeros)
-                for key, ids, column, unknown_as_zeros in request["row_pulls"]
+                for key, ids, column, unknown_as_zeros in request.get("row_pulls", ())
             ],
             "overflows": overflows,
         }
@@ -79,7 +83,7 @@ class Tables:
         if unknown := set(keys) - self._dense.keys():
             raise KeyError(*unknown)
 
-    def pull_dense(self, keys: list[str]) -> Message:
+    def pull_dense(self, keys: Iterable[str]) -> Message:
         return {key: self._dense[key].pull() for key in keys}
 
     def read_dense(self, request: Message) -> Message:

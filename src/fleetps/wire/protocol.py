@@ -11,7 +11,7 @@ and `message`. A message with no `seq` shows that the server lives; `waiting` th
     declare      key, entries, dense, sparse                      initialize
     ready        key
     exchange     settings, dense_pushes, row_pushes,              dense, rows, overflows
-                 dense_pulls, row_pulls
+                 dense_pulls, row_pulls (each optional)
     read_dense   key, column                                      values
     write_dense  key, column, flags, values, initial
     write_rows   key, column, ids, values
@@ -36,7 +36,11 @@ MAX_SERVERS = 512
 
 _KINDS = {
     kind.__name__: kind
-    for kind in (errors.ConfigurationError, errors.ModelMismatchError, errors.ServerUnavailableError)
+    for kind in (
+        errors.ConfigurationError,
+        errors.ModelMismatchError,
+        errors.ServerUnavailableError,
+    )
 }
 
 

@@ -1,0 +1,225 @@
+"""The Fleet API: Paddle's names and meanings, over torch.
+
+fleet.init()
+optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()))
+for batch in loader:
+    optimizer.minimize(loss_of(model, batch))
+fleet.stop_worker()
+"""
+
+import copy
+import multiprocessing
+import os
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal, TypeVar, overload
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fleetps.cluster import roles
+from fleetps.cluster.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker
+from fleetps.errors import ConfigurationError
+from fleetps.server.lifetime import UntilWorkersStop
+from fleetps.server.loop import Server
+from fleetps.strategy import DistributedStrategy, DistributeTranspilerConfig, check_available
+from fleetps.worker import discovery, job
+from fleetps.worker import optimizer as _optimizer
+from fleetps.worker import prefetch as _prefetch
+
+__all__ = [
+    "DistributeTranspilerConfig",
+    "DistributedStrategy",
+    "PaddleCloudRoleMaker",
+    "Role",
+    "UserDefinedRoleMaker",
+    "barrier_worker",
+    "distributed_model",
+    "distributed_optimizer",
+    "init",
+    "init_server",
+    "init_worker",
+    "is_first_worker",
+    "is_server",
+    "is_worker",
+    "prefetch",
+    "run_server",
+    "server_endpoints",
+    "server_index",
+    "server_num",
+    "stop_worker",
+    "worker_index",
+    "worker_num",
+]
+
+_Batch = TypeVar("_Batch")
+_Model = TypeVar("_Model", bound=nn.Module)
+
+_server: Server | None = None
+
+
+def init(
+    role_maker: UserDefinedRoleMaker | PaddleCloudRoleMaker | None = None,
+    is_collective: bool = False,
+    strategy: DistributedStrategy | None = None,
+    *,
+    servers: int | str | Iterable[str] | None = None,
+) -> None:
+    """Joins the job, starting its servers if that falls to this process.
+
+    The first call that needs a job does this by itself. After `stop_worker()`, it starts a new one.
+
+    Args:
+        role_maker: This process's place. By default the environment gives it.
+        is_collective: Must be False; use DDP for all-reduce training.
+        strategy: For optimizers that are given none. Its `timeout_s` holds outside them too.
+        servers: How many servers to start, or the endpoints of running ones. It overrides
+            `FLEETPS_SERVERS` and `FLEETPS_ENDPOINTS`.
+    """
+    roles.refuse_collective(is_collective)
+    if strategy is not None:
+        check_available(strategy)
+    running = job.existing()
+    if running and not running.stopped and role_maker is None and servers is None:
+        place = running.place
+    else:
+        place = roles.find_place(role_maker, servers)
+    # A spawned DataLoader worker imports the script again, and must not join in its parent's name.
+    if getattr(multiprocessing.current_process(), "_inheriting", False):
+        return
+    started = job.start(place, strategy or DistributedStrategy())
+    started.strategy = copy.copy(strategy or started.strategy)
+
+
+def _place() -> roles.Place:
+    """Contacts nothing, so a dataset may ask in any process."""
+    running = job.existing()
+    return running.place if running else roles.find_place(None, None)
+
+
+def is_worker() -> bool:
+    return _place().role is Role.WORKER
+
+
+def is_server() -> bool:
+    """True only where Paddle's variables or a role maker make the script itself a server."""
+    return _place().role is Role.SERVER
+
+
+def is_first_worker() -> bool:
+    return is_worker() and worker_index() == 0
+
+
+def worker_index() -> int:
+    """From 0. On a server it is 0, so that the lines before the script branches still run."""
+    return _place().index if is_worker() else 0
+
+
+def worker_num() -> int:
+    return _place().worker_num
+
+
+def server_index() -> int:
+    """This server's place in `server_endpoints()`. On a worker it is 0."""
+    return _place().index if is_server() else 0
+
+
+def server_num() -> int:
+    return _place().server_num
+
+
+@overload
+def server_endpoints(to_string: Literal[False] = False) -> list[str]: ...
+@overload
+def server_endpoints(to_string: Literal[True]) -> str: ...
+def server_endpoints(to_string: bool = False) -> list[str] | str:
+    """Each server's `host:port`, in order; with `to_string`, joined by commas as in Paddle."""
+    endpoints = (job.existing() or job.current()).endpoints
+    return ",".join(endpoints) if to_string else list(endpoints)
+
+
+def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
+    """Opens this server's port.
+
+    if fleet.is_server():
+        fleet.init_server()
+        fleet.run_server()
+    """
+    global _server
+    if dirname is not None:
+        raise ConfigurationError(
+            f"this release has no checkpoints to load from {dirname}. Call init_server() with no "
+            "folder, and load weights on the workers with load_state_dict() and assign()."
+        )
+    place = _place()
+    if place.role is not Role.SERVER or isinstance(place.servers, int):
+        raise ConfigurationError(
+            f"worker {place.index} cannot serve. Put this call under `if fleet.is_server():`."
+        )
+    _server = _server or Server(place.servers[place.index])
+
+
+def run_server() -> None:
+    """Serves until the last worker has stopped."""
+    global _server
+    init_server()
+    server, _server = _server, None
+    assert server is not None
+    server.run(UntilWorkersStop(job.current().strategy.timeout_s))
+
+
+def init_worker() -> None:
+    """Waits until every server has accepted this worker. Optional."""
+    job.current().await_join()
+
+
+def stop_worker() -> None:
+    """Finishes this worker's pushes, brings the trained values into the model, and leaves the job.
+
+    Dense parameters and stock embeddings are then ordinary again. It waits for no other worker:
+    call `barrier_worker()` first for the job's final values.
+    """
+    (job.existing() or job.current()).stop()
+
+
+def barrier_worker() -> None:
+    """Waits for every running worker and all their pushes, then refreshes the dense parameters."""
+    if not job.current().is_server:
+        job.current().barrier()
+
+
+def distributed_optimizer(
+    optimizer: Optimizer, strategy: DistributedStrategy | None = None
+) -> _optimizer.DistributedOptimizer:
+    """Moves an optimizer's parameters and steps to the servers.
+
+        optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()))
+        for batch in loader:
+            optimizer.minimize(loss_of(model, batch))
+
+    The first worker to get here sets the initial values, and the others adopt them. Stock
+    embeddings with `sparse=True` begin to pull their rows. The same optimizer gives the same
+    wrapper, so the call may stand inside the loop.
+    """
+    return _optimizer.wrap(optimizer, strategy)
+
+
+def distributed_model(model: _Model) -> _Model:
+    """Returns `model`, whose parameter names errors then use. Optional."""
+    if not isinstance(model, nn.Module):
+        raise ConfigurationError(f"distributed_model got a {type(model).__name__}. Pass a module.")
+    discovery.name_after(model)
+    return model
+
+
+def prefetch(
+    batches: Iterable[_Batch], lookups: Callable[[_Batch], _prefetch.Lookups]
+) -> Iterator[_Batch]:
+    """Yields the batches, pulling their rows ahead, so that a lookup need not wait.
+
+        for batch in fleet.prefetch(loader, lambda batch: {model.users: batch["user"]}):
+            optimizer.minimize(loss_of(model, batch))
+
+    `lookups(batch)` maps embeddings to a tensor of ids, or a list of tensors. The model may look
+    them up in any order or slices; ids that were not named are pulled when they are needed.
+    """
+    return _prefetch.prefetch(batches, lookups)

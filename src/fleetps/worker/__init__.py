@@ -1,0 +1,1 @@
+"""The training side: the distributed optimizer, embeddings, prefetching and the client."""

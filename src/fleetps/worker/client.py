@@ -1,0 +1,184 @@
+"""A worker's connections: the one file on this side that knows ZeroMQ's sockets."""
+
+import logging
+import os
+import socket
+import threading
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import zmq
+
+from fleetps.errors import FleetError, ServerUnavailableError
+from fleetps.wire import codec
+from fleetps.wire.codec import Message
+from fleetps.wire.endpoint import Endpoint
+from fleetps.wire.protocol import error_from
+
+log = logging.getLogger(__name__)
+
+_FIRST_LOG_S = 15.0
+_LOG_INTERVAL_S = 60.0
+_LAST_FRAME, _MORE_FRAMES = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+
+@dataclass
+class Ticket:
+    """A request on its way to every server."""
+
+    seq: int
+    op: str
+    replies: dict[int, Message]  # By server, as they arrive.
+    refused: bool = False
+
+
+class Client:
+    """Any thread may call; a lock takes them in turn. A forked child may not."""
+
+    def __init__(self, context: "zmq.Context[Any]", endpoints: Sequence[str], worker: int) -> None:
+        self.endpoints = list(endpoints)
+        self.failure: FleetError | None = None  # Once set, every call raises it at once.
+        self.seq = 0  # Of the last request.
+        self._sender = {"worker": worker, "incarnation": os.urandom(8)}
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._open: dict[int, Ticket] = {}
+        self._poller = zmq.Poller()
+        self._sockets: list[zmq.Socket[bytes]] = []
+        for endpoint in endpoints:
+            dealer = context.socket(zmq.DEALER)
+            dealer.set(zmq.LINGER, 0)
+            dealer.set(zmq.ROUTING_ID, os.urandom(8).hex().encode())  # Outlives a reconnection.
+            dealer.set(zmq.MAXMSGSIZE, codec.MAX_FRAME_BYTES)
+            dealer.connect(endpoint if "://" in endpoint else f"tcp://{endpoint}")
+            self._poller.register(dealer, zmq.POLLIN)
+            self._sockets.append(dealer)
+
+    @property
+    def in_own_process(self) -> bool:
+        return os.getpid() == self._pid
+
+    def send(self, op: str, bodies: Sequence[Message]) -> Ticket:
+        """Sends each server its body, without waiting. The arrays are free again on return."""
+        self._check()
+        with self._lock:
+            ticket = Ticket(self.seq + 1, op, {})
+            head = {"op": op, "seq": ticket.seq, **self._sender}
+            messages = [codec.encode(head | body) for body in bodies]
+            try:
+                self.seq, self._open[ticket.seq] = ticket.seq, ticket
+                for dealer, (*frames, last) in zip(self._sockets, messages, strict=True):
+                    for frame in frames:
+                        dealer.send(frame, _MORE_FRAMES)
+                    dealer.send(last, _LAST_FRAME)
+            except BaseException as error:  # Ctrl-C, say. Nothing may follow half a message.
+                self.failure = FleetError(
+                    f"a request was cut off by {error!r} while it was sent. Start the worker again."
+                )
+                raise
+        return ticket
+
+    def wait(self, ticket: Ticket, timeout_s: float) -> list[Message]:
+        """The replies, in server order. Raises if a server is silent for `timeout_s`.
+
+        A server that holds a request back for another worker says so, and ends that wait itself.
+        """
+        self._check()
+        with self._lock:
+            if len(ticket.replies) < len(self._sockets):
+                self._receive_for(ticket, timeout_s)
+        return [ticket.replies[server] for server in range(len(self._sockets))]
+
+    def close(self) -> None:
+        for dealer in self._sockets:
+            dealer.close()
+
+    def _check(self) -> None:
+        if not self.in_own_process:
+            raise FleetError(
+                "a forked process, such as a DataLoader's worker, cannot use its parent's servers. "
+                "Yield ids from the dataset, and look them up in the training process."
+            )
+        if self.failure:
+            raise type(self.failure)(*self.failure.args)
+
+    def _receive_for(self, ticket: Ticket, timeout_s: float) -> None:
+        now = start = time.monotonic()
+        heard_at = dict.fromkeys(set(range(len(self._sockets))) - ticket.replies.keys(), now)
+        log_at, reason = start + _FIRST_LOG_S, None
+        while heard_at:
+            quietest = min(heard_at, key=heard_at.__getitem__)
+            deadline = heard_at[quietest] + timeout_s
+            # Polls before it judges, so a reply that came while this process was held up counts.
+            events = self._poller.poll(int(max(0, min(deadline, log_at) - now) * 1000) + 1)
+            now = time.monotonic()
+            for dealer, _ in events:
+                server = self._sockets.index(dealer)
+                reason = self._receive(server).get("waiting", reason)
+                if server in ticket.replies:
+                    heard_at.pop(server, None)
+                else:
+                    heard_at[server] = now
+            if quietest in heard_at and now >= heard_at[quietest] + timeout_s:
+                self.failure = self._silence(quietest, ticket, timeout_s)
+                raise self.failure
+            if heard_at and now >= log_at:
+                reason = reason or f"{self._name(quietest)} has not answered"
+                log.warning(
+                    "worker %d, after %.0f s: %s", self._sender["worker"], now - start, reason
+                )
+                log_at, reason = now + _LOG_INTERVAL_S, None
+
+    def _receive(self, server: int) -> Message:
+        dealer = self._sockets[server]
+        try:
+            frames = [dealer.recv(copy=False)]
+            while frames[-1].more:
+                frames.append(dealer.recv(copy=False))
+            message = codec.decode([frame.buffer for frame in frames])
+        except codec.MalformedMessageError as error:
+            self.failure = FleetError(f"from {self._name(server)}, {error}")
+            raise self.failure from None
+        except BaseException as error:
+            self.failure = FleetError(
+                f"a reply was cut off by {error!r} while it was read. Start the worker again."
+            )
+            raise
+        ticket = self._open.get(message.get("seq") or 0)
+        if ticket:
+            ticket.replies[server] = message
+            if len(ticket.replies) == len(self._sockets):
+                del self._open[ticket.seq]
+        if "error" in message and not (ticket and ticket.refused):
+            refusal = error_from(message, self._name(server))
+            # Only a refused declaration or wait is sure to have left the shards in agreement.
+            if ticket and ticket.op in ("open", "declare", "barrier"):
+                ticket.refused = True  # The other servers' copies of this are not news.
+            else:
+                self.failure = refusal
+            raise refusal
+        return message
+
+    def _name(self, server: int) -> str:
+        return f"server {server} at {self.endpoints[server]}"
+
+    def _silence(self, server: int, ticket: Ticket, timeout_s: float) -> ServerUnavailableError:
+        cause = "Its own error, if it had one, is above."
+        if "://" not in self.endpoints[server]:
+            try:
+                socket.create_connection(Endpoint.parse(self.endpoints[server], ""), 0.5).close()
+                cause = (
+                    "Its port is open, so it is frozen, overloaded or not a fleetps server, or the "
+                    "connection broke. See its log, or raise timeout_s (FLEETPS_TIMEOUT_S)."
+                )
+            except OSError as error:
+                cause = (
+                    f"Connecting to it gives: {error}. Check the endpoint, and that the server "
+                    "runs there (`fleetps serve --bind HOST:PORT`)."
+                )
+        return ServerUnavailableError(
+            f"{self._name(server)} did not answer worker {self._sender['worker']}'s "
+            f"{ticket.op!r} request within {timeout_s:g} s. {cause}"
+        )

@@ -1,0 +1,170 @@
+"""The dense parameters of one parameter group, as one flat table cut over the servers."""
+
+import bisect
+import itertools
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fleetps import ops
+from fleetps.errors import ConfigurationError, FleetError
+from fleetps.wire.codec import Message
+from fleetps.wire.layout import DenseLayout
+from fleetps.worker import discovery
+from fleetps.worker.job import Job
+
+
+def require_finite(values: Tensor, label: str) -> None:
+    if (bad := int(ops.first_nonfinite(values))) >= 0:
+        raise FleetError(
+            f"{label} has {locate(values, bad)}, and no non-finite value may enter a table. Give "
+            "it finite values, or keep it out of the optimizer."
+        )
+
+
+def locate(values: Tensor, flat_index: int) -> str:
+    """Such as 'nan at [3, 17]'."""
+    index = [int(i) for i in np.unravel_index(flat_index, values.shape)]
+    return f"{values[tuple(index)].item()} at {index}"
+
+
+class DenseGroup:
+    """`flags` below have one byte for each parameter; `flat` joins the flagged ones' values."""
+
+    def __init__(
+        self, key: str, group: int, parameters: list[nn.Parameter], labels: list[str], job: Job
+    ) -> None:
+        self.key, self.group, self.parameters = key, group, parameters
+        self._labels, self._job = labels, job
+        self.sizes = [parameter.numel() for parameter in parameters]
+        self.all = b"\1" * len(parameters)
+        self.timeout_s: float | None = None
+        self._layouts = [DenseLayout(self.sizes, s, job.server_num) for s in range(job.server_num)]
+        self._shapes = [parameter.shape for parameter in parameters]
+        # What this worker last had from the servers. A parameter that differs was edited.
+        self._pulled = flatten(parameters)
+        self._views = self.unflatten(self._pulled)
+
+    def label(self, index: int) -> str:
+        name = discovery.declared_name(self.parameters[index])
+        return repr(name) if name else self._labels[index]
+
+    def unflatten(self, flat: Tensor) -> list[Tensor]:
+        return [t.view(s) for t, s in zip(flat.split(self.sizes), self._shapes, strict=True)]
+
+    def check_form(self) -> None:
+        for index, (parameter, shape) in enumerate(zip(self.parameters, self._shapes, strict=True)):
+            if not (
+                parameter.dtype is torch.float32 and parameter.is_cpu and parameter.shape == shape
+            ):
+                raise ConfigurationError(
+                    f"{self.label(index)} became {parameter.dtype} {list(parameter.shape)} on "
+                    f"{parameter.device} after distributed_optimizer. Keep it float32 "
+                    f"{list(shape)} on the CPU; torch.autocast gives lower precision."
+                )
+
+    def gradients(self) -> tuple[bytes, Tensor]:
+        gradients = [parameter.grad for parameter in self.parameters]
+        for index, gradient in enumerate(gradients):
+            if gradient is not None and gradient.layout is not torch.strided:
+                raise FleetError(
+                    f"{self.label(index)} has a sparse gradient, but is not the weight of an "
+                    "nn.Embedding or nn.EmbeddingBag with sparse=True. Look it up through such a "
+                    "module, built before distributed_optimizer, or pass sparse=False."
+                )
+        flags = bytes(gradient is not None for gradient in gradients)
+        return flags, flatten([gradient for gradient in gradients if gradient is not None])
+
+    def find_nonfinite(self, flags: bytes, flat: Tensor) -> str | None:
+        """Such as "'fc.weight' has nan at [3, 17]"."""
+        if (bad := int(ops.first_nonfinite(flat))) < 0:
+            return None
+        ends = list(itertools.accumulate(s * f for s, f in zip(self.sizes, flags, strict=True)))
+        index = bisect.bisect_right(ends, bad)
+        start = ends[index] - self.sizes[index]
+        values = flat[start : ends[index]].view(self._shapes[index])
+        return f"{self.label(index)} has {locate(values, bad - start)}"
+
+    def shares(self, flags: bytes, flat: Tensor) -> list[NDArray[np.float32]]:
+        """`flat`, cut for the servers."""
+        array, start, shares = flat.numpy(), 0, []
+        for layout in self._layouts:
+            shares.append(array[start : start + layout.size(flags)])
+            start += len(shares[-1])
+        return shares
+
+    def install(self, replies: Sequence[Message]) -> None:
+        """Sets the parameters to the values in the servers' replies."""
+        pulled, moved = self._pulled.numpy(), 0
+        for layout, reply in zip(self._layouts, replies, strict=True):
+            flags, values = reply["dense"][self.key]
+            part, start = pulled[layout.start : layout.stop], 0
+            for run in layout.runs(flags):
+                part[run] = values[start : start + run.stop - run.start]
+                start += run.stop - run.start
+            moved |= int.from_bytes(flags, "little")
+        self.revert(moved.to_bytes(len(self.all), "little"))
+
+    def revert(self, flags: bytes) -> None:
+        """Sets the flagged parameters to what was last pulled."""
+        if any(flags):
+            with torch.no_grad():
+                torch._foreach_copy_(_pick(self.parameters, flags), _pick(self._views, flags))
+
+    def changed(self) -> bytes:
+        return bytes(ops.changed(self.parameters, self._pulled).tolist())  # type: ignore[arg-type]
+
+    def changes(self) -> tuple[bytes, Tensor]:
+        """How far the parameters have been moved from what was last pulled."""
+        flags = self.changed()
+        return flags, flatten(_pick(self.parameters, flags)) - flatten(_pick(self._views, flags))
+
+    def send_edits(self) -> str | None:
+        """Sets on the servers each value that the user changed. Returns a name among them."""
+        flags = self.changed()
+        if not any(flags):
+            return None
+        edited, pulled = flatten(_pick(self.parameters, flags)), flatten(_pick(self._views, flags))
+        if problem := self.find_nonfinite(flags, edited):
+            raise FleetError(f"after an edit, {problem}. Nothing was sent. Give it finite values.")
+        # The servers keep their own value under a NaN, so other workers' updates there survive.
+        self.write(0, flags, edited.masked_fill(edited == pulled, math.nan))
+        self._pulled.copy_(flatten(self.parameters))
+        return self.label(flags.index(1))
+
+    def upload(self) -> None:
+        self.write(0, self.all, self._pulled, initial=True)
+
+    def download(self) -> bool:
+        """Adopts the servers' values, unseen by autograd. Returns whether any differed."""
+        self._pulled.copy_(self.read(0))
+        differed = any(self.changed())
+        for parameter, view in zip(self.parameters, self._views, strict=True):
+            parameter.data.copy_(view)
+        return differed
+
+    def read(self, column: int) -> Tensor:
+        replies = self.call("read_dense", column=column)
+        return torch.cat([torch.from_numpy(reply["values"]) for reply in replies])
+
+    def write(self, column: int, flags: bytes, flat: Tensor, *, initial: bool = False) -> None:
+        common = {"key": self.key, "column": column, "flags": flags, "initial": initial}
+        bodies = [common | {"values": share} for share in self.shares(flags, flat)]
+        self._job.call("write_dense", bodies, self.timeout_s)
+
+    def call(self, op: str, **fields: object) -> list[Message]:
+        return self._job.call(op, {"key": self.key, **fields}, self.timeout_s)
+
+
+def flatten(tensors: Sequence[Tensor]) -> Tensor:
+    with torch.no_grad():
+        pieces = [tensor.reshape(-1) for tensor in tensors]
+        return torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.float32, device="cpu")
+
+
+def _pick(tensors: Sequence[Tensor], flags: bytes) -> list[Tensor]:
+    return list(itertools.compress(tensors, flags))

@@ -1,0 +1,73 @@
+"""The tables of `SparseEmbedding` modules: the same name is the same table."""
+
+import gc
+import operator
+import weakref
+
+import torch
+from torch import nn
+
+from fleetps import _native
+from fleetps.errors import ConfigurationError
+from fleetps.wire.codec import Message
+from fleetps.worker.table import Table
+
+_MAX_NAME_LENGTH = 256
+_MAX_INIT_SCALE = 1e30
+
+_tables: "weakref.WeakValueDictionary[str, Table]" = weakref.WeakValueDictionary()
+
+
+def make_spec(name: str, dim: int, initializer: str, init_scale: float, seed: int) -> Message:
+    if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH:
+        raise ConfigurationError(
+            f"a table's name is {name!r:.80}. Pass a string of 1 to {_MAX_NAME_LENGTH} characters "
+            "first: a SparseEmbedding takes a name where nn.Embedding takes a number of rows."
+        )
+    dim, seed = operator.index(dim), operator.index(seed)
+    for field, value, is_valid, expected in (
+        ("dim", dim, 1 <= dim <= _native.MAX_DIM, f"from 1 to {_native.MAX_DIM}"),
+        ("initializer", initializer, initializer in ("uniform", "normal"), "'uniform' or 'normal'"),
+        ("init_scale", init_scale, 0 <= init_scale <= _MAX_INIT_SCALE, "a finite number from 0"),
+        ("seed", seed, 0 <= seed < 2**64, "from 0 to 2**64 - 1"),
+    ):
+        if not is_valid:
+            raise ConfigurationError(f"table {name!r} has {field}={value!r}. Make it {expected}.")
+    return {
+        "name": name,
+        "dim": dim,
+        "initializer": initializer,
+        "init_scale": float(init_scale),
+        "seed": seed,
+    }
+
+
+def table_for(spec: Message) -> Table:
+    """The table of that name, made if need be. It contacts nothing."""
+    name = spec["name"]
+    if _conflict(spec):
+        gc.collect()  # The other module may be garbage that has not been collected yet.
+        if held := _conflict(spec):
+            raise ConfigurationError(
+                f"table {name!r} is asked for as {spec}, but another module has it as {held}. "
+                "The same name is the same table: build both alike, or rename one."
+            )
+    if (table := _living(name)) is None:
+        placeholder = nn.Parameter(torch.empty(0, spec["dim"], dtype=torch.float32, device="cpu"))
+        table = _tables[name] = Table(f"table {name!r}", spec, placeholder)
+    return table
+
+
+def by_placeholder() -> dict[int, Table]:
+    """The tables, by the `id` of their placeholders."""
+    return {id(table.placeholder): table for table in _tables.values()}
+
+
+def _living(name: str) -> Table | None:
+    table = _tables.get(name)
+    return None if table is None or (table.joined and table.joined.stopped) else table
+
+
+def _conflict(spec: Message) -> Message | None:
+    table = _living(spec["name"])
+    return table.spec if table and table.spec != spec else None

@@ -1,0 +1,109 @@
+"""Moves optimizer state between the servers and `optimizer.state`, in torch's own format.
+
+A `SparseEmbedding`'s state is left out, as its rows are left out of the model's `state_dict()`.
+"""
+
+import logging
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from fleetps.worker.dense import DenseGroup, flatten, require_finite
+from fleetps.worker.plan import Plan
+from fleetps.worker.rules import Group
+from fleetps.worker.stock_table import StockTable
+
+if TYPE_CHECKING:
+    from fleetps.worker.pipeline import Pipeline
+
+log = logging.getLogger(__name__)
+
+_Holder = DenseGroup | StockTable
+
+
+def keep_on_servers(pipeline: "Pipeline") -> None:
+    """Hooks the inner optimizer, so that its own `state_dict` calls work as the wrapper's do."""
+    optimizer = pipeline.optimizer
+
+    def after_load(_: object) -> None:
+        _upload(pipeline, pipeline)
+        optimizer.state.clear()
+
+    optimizer.register_state_dict_pre_hook(lambda _: _download(pipeline), prepend=True)
+    optimizer.register_state_dict_post_hook(lambda *_: optimizer.state.clear())
+    optimizer.register_load_state_dict_post_hook(after_load)
+
+
+def upload_if_trained(pipeline: "Pipeline", plan: Plan) -> None:
+    if any(map(_steps, pipeline.optimizer.state.values())):
+        _upload(pipeline, plan)
+
+
+def _upload(pipeline: "Pipeline", tables: "Pipeline | Plan") -> None:
+    for holder, group, parameters in _holders(pipeline, tables):
+        states = [pipeline.optimizer.state.get(parameter, {}) for parameter in parameters]
+        for column, name in enumerate(pipeline.rule.state_names(group), 1):
+            values = [
+                torch.zeros_like(parameter)
+                if state.get(name) is None
+                else state[name].to_dense() - _base(group, name)
+                for parameter, state in zip(parameters, states, strict=True)
+            ]
+            for value in values:
+                require_finite(value, f"the {name!r} state of {holder.key}")
+            if isinstance(holder, DenseGroup):
+                holder.write(column, holder.all, flatten(values))
+            else:
+                holder.upload(column, values[0])
+        holder.call("set_steps", steps=[_steps(state) for state in states])
+
+
+def _download(pipeline: "Pipeline") -> None:
+    rule = pipeline.rule
+    for holder, group, parameters in _holders(pipeline, pipeline):
+        steps = holder.call("describe")[0]["steps"]
+        for column, name in enumerate(rule.state_names(group), 1):
+            values = _read(holder, column)
+            for parameter, step, value in zip(parameters, steps, values, strict=True):
+                if step == 0 and rule.name != "Adagrad":  # Adagrad alone has state from the start.
+                    continue
+                state = pipeline.optimizer.state[parameter]
+                state[name] = value + _base(group, name)
+                if rule.name != "SGD":
+                    state["step"] = step if rule.name == "SparseAdam" else torch.tensor(float(step))
+    if left_out := [t.label for t in pipeline.tables if not isinstance(t, StockTable)]:
+        log.warning(
+            "state_dict() leaves out the optimizer state of %s, which stays on the servers. Save "
+            "rows with export().",
+            ", ".join(left_out),
+        )
+
+
+def _holders(
+    pipeline: "Pipeline", tables: "Pipeline | Plan"
+) -> Iterator[tuple[_Holder, Group, list[nn.Parameter]]]:
+    groups = pipeline.optimizer.param_groups
+    for dense in tables.dense:
+        yield dense, groups[dense.group], dense.parameters
+    for table, number in tables.tables.items():
+        if isinstance(table, StockTable):
+            yield table, groups[number], [table.placeholder]
+
+
+def _read(holder: _Holder, column: int) -> list[Tensor]:
+    if isinstance(holder, DenseGroup):
+        return holder.unflatten(holder.read(column))
+    values = torch.empty_like(holder.placeholder)
+    holder.read(torch.arange(holder.size), column, values)
+    return [values]
+
+
+def _steps(state: dict[str, Any]) -> int:
+    return int(state.get("step", state.get("momentum_buffer") is not None))
+
+
+def _base(group: Group, name: str) -> float:
+    """What torch's state starts from. On the servers all state starts from zero."""
+    return float(group["initial_accumulator_value"]) if name == "sum" else 0.0

@@ -1,0 +1,178 @@
+"""One optimizer's tables and its pushes in flight."""
+
+import contextlib
+import logging
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+
+from torch import nn
+from torch.optim import Optimizer
+
+from fleetps.errors import ConfigurationError
+from fleetps.strategy import DistributedStrategy
+from fleetps.wire.codec import Message
+from fleetps.worker import rewrite
+from fleetps.worker.client import Ticket
+from fleetps.worker.declare import declare
+from fleetps.worker.dense import DenseGroup
+from fleetps.worker.job import Job
+from fleetps.worker.plan import make_plan
+from fleetps.worker.pull import Pull, exchange
+from fleetps.worker.push import Push
+from fleetps.worker.rules import rule_of
+from fleetps.worker.stock_table import StockTable
+from fleetps.worker.table import Table, name_id
+
+log = logging.getLogger(__name__)
+
+
+def is_milestone(count: int) -> bool:
+    """The 1st, 2nd, 4th, 8th and so on: when to warn of something that may happen every step."""
+    return count & (count - 1) == 0
+
+
+class Pipeline:
+    def __init__(self, job: Job, optimizer: Optimizer, strategy: DistributedStrategy) -> None:
+        self.job, self.optimizer, self.strategy = job, optimizer, strategy
+        self.rule = rule_of(optimizer)
+        self.number = len(job.pipelines)
+        self.dense: list[DenseGroup] = []
+        self.tables: dict[Table, int] = {}  # Each with its parameter group.
+        self.has_outdated_gradient = False
+        self._rewrites: list[tuple[rewrite.Stock, StockTable]] = []
+        self._group_sizes: list[int] = []
+        self._pending: deque[Ticket] = deque()
+        self._edited = False  # Replies from before an edit must not be installed over it.
+        self._told_of_edits = job.place.worker_num == 1
+        self._overflows = 0
+        self.declare_new_groups()
+        job.pipelines.append(self)
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        for group in self.dense:
+            yield from group.parameters
+        for table in self.tables:
+            yield table.placeholder
+
+    def use(self, strategy: DistributedStrategy) -> None:
+        self.strategy = strategy
+        for group in self.dense:
+            group.timeout_s = strategy.timeout_s
+        for table in self.tables:
+            table.timeout_s = strategy.timeout_s
+
+    def prepare(self) -> None:
+        """Catches up with what the user has done to the optimizer and its parameters."""
+        self.job.await_join(self.strategy.timeout_s)  # Raises at once if the job is over.
+        self.declare_new_groups()
+        for group in self.dense:
+            group.check_form()
+
+    def declare_new_groups(self) -> None:
+        groups, known = self.optimizer.param_groups, len(self._group_sizes)
+        sizes = [len(group["params"]) for group in groups]
+        if sizes == self._group_sizes:
+            return
+        if sizes[:known] != self._group_sizes:
+            raise ConfigurationError(
+                f"the groups of optimizer {self.number} had {self._group_sizes} parameters and now "
+                f"have {sizes}. Add parameters with add_param_group(), and remove none."
+            )
+        plan = make_plan(self.job, self.number, groups, known, self.rule)
+        declare(self, plan)
+        self.dense += plan.dense
+        self.tables |= plan.tables
+        self._rewrites += plan.rewrites
+        self._group_sizes = sizes
+
+    def send_edits(self) -> None:
+        for group in self.dense:
+            if label := group.send_edits():
+                self._edited = True
+                if not self._told_of_edits:
+                    self._told_of_edits = True
+                    log.warning(
+                        "worker %d edited %s outside its optimizer. Edited values replace the "
+                        "servers' for every worker; to start from given weights, load them before "
+                        "distributed_optimizer.", self.job.place.index, label,
+                    )  # fmt: skip
+
+    def step(self, push: Push) -> None:
+        """Sends `push`, then installs the newest reply that `max_pending` makes it wait for."""
+        common = {
+            "settings": [
+                self.rule.settings(group, f"optimizer {self.number}, group {number}")
+                for number, group in enumerate(self.optimizer.param_groups)
+            ],
+            "dense_pulls": [group.key for group in self.dense],
+        }
+        self.send_edits()
+        bodies = push.bodies(self.job.server_num, common)
+        self._pending.append(exchange(self.job, self._wanted_next(), bodies))
+        if replies := self._collect(0 if self._edited else self.strategy.max_pending):
+            self.install(replies)
+
+    def flush(self) -> None:
+        """Sends edits and waits for every push. The caller then installs fresh values."""
+        self.prepare()
+        self.send_edits()
+        self._collect(0)
+
+    def install(self, replies: Sequence[Message]) -> None:
+        for group in self.dense:
+            group.install(replies)
+        self._edited = False
+
+    def finish(self) -> None:
+        """Leaves the model an ordinary one, with the servers' values."""
+        with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
+            for table in self.tables:
+                if isinstance(table, StockTable):
+                    steps.callback(self._bring_back, table)
+            self.flush()
+            body = {"dense_pulls": [group.key for group in self.dense]}
+            self.install(self.job.call("exchange", body, self.strategy.timeout_s))
+
+    def _bring_back(self, table: StockTable) -> None:
+        table.download()
+        table.gradient.unwatch()
+        for module, its_table in self._rewrites:
+            if its_table is table:
+                rewrite.restore(module)
+
+    def _wanted_next(self) -> list[Pull]:
+        """The prefetches that must go with this push to be fresh when their batch comes."""
+        seqs = [*(ticket.seq for ticket in self._pending), math.inf]
+        wanted = []
+        for window in self.job.windows:
+            window.carried.update(self.tables)
+            # By the batch `ahead` steps after the next, the pushes up to `answered` are answered.
+            for ahead, pulls in enumerate(window.upcoming(self.strategy.max_pending + 1)):
+                answered = len(seqs) - 1 + ahead - self.strategy.max_pending
+                oldest = seqs[answered] if answered >= 0 else 0
+                wanted += [p for p in pulls if p.table in self.tables and p.seq < oldest]
+        return wanted
+
+    def _collect(self, keep: int) -> list[Message] | None:
+        replies = None
+        while len(self._pending) > keep:
+            replies = self.job.client.wait(self._pending[0], self.strategy.timeout_s)
+            seq = self._pending.popleft().seq
+            for table in self.tables:
+                table.min_seq = max(table.min_seq, seq)
+            if overflows := [overflow for reply in replies for overflow in reply["overflows"]]:
+                self._report_overflow(*overflows[0])
+        return replies
+
+    def _report_overflow(self, key: str, where: int) -> None:
+        self._overflows += 1
+        if not is_milestone(self._overflows):
+            return
+        names = [group.label(where) for group in self.dense if group.key == key]
+        names += [f"{name_id(where)} of {table.label}" for table in self.tables if table.key == key]
+        log.warning(
+            "an update of %s would have overflowed, so those weights kept their old values (%d "
+            "such steps on worker %d). Lower the learning rate or clip the gradients.",
+            names[0], self._overflows, self.job.place.index,
+        )  # fmt: skip

@@ -1,0 +1,111 @@
+"""Sorts an optimizer's parameters into dense and sparse tables. It changes nothing."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from fleetps.errors import ConfigurationError
+from fleetps.wire.codec import Message
+from fleetps.worker import discovery, named_tables, rewrite
+from fleetps.worker.dense import DenseGroup, require_finite
+from fleetps.worker.job import Job
+from fleetps.worker.rules import SERVER_RULES, Group, Rule, runs_on_worker
+from fleetps.worker.stock_table import StockTable
+from fleetps.worker.table import Table
+
+
+@dataclass
+class Plan:
+    key: str
+    dense: list[DenseGroup] = field(default_factory=list)
+    tables: dict[Table, int] = field(default_factory=dict)  # Each with its parameter group.
+    rewrites: list[tuple[rewrite.Stock, StockTable]] = field(default_factory=list)
+    entries: list[tuple[str, str, str]] = field(default_factory=list)  # For servers to compare.
+
+    @property
+    def stock_tables(self) -> list[StockTable]:
+        return [table for table in self.tables if isinstance(table, StockTable)]
+
+    def declaration(self, groups: list[Group], rule: Rule) -> Message:
+        return {
+            "key": self.key,
+            "entries": self.entries,
+            "dense": {group.key: group.sizes for group in self.dense},
+            "sparse": {
+                table.key: {
+                    "spec": table.spec | {"rule": rule.describe(groups[group])},
+                    "slots": len(rule.state_names(groups[group])),
+                }
+                for table, group in self.tables.items()
+            },
+        }
+
+
+def make_plan(job: Job, optimizer: int, groups: list[Group], first: int, rule: Rule) -> Plan:
+    """Plans `groups[first:]`. A parameter's identity is its optimizer, group and position."""
+    plan = Plan(f"optimizer {optimizer}" + (f", from group {first}" if first else ""))
+    survey, named = discovery.Survey(), named_tables.by_placeholder()
+    taken = {id(p) for pipeline in job.pipelines for p in pipeline.parameters()}
+    for number, group in enumerate(groups[first:], first):
+        key, dense, labels, seen = f"optimizer {optimizer}, group {number}", [], [], set()
+        for position, parameter in enumerate(group["params"]):
+            if id(parameter) in seen:  # A shared table, listed once for each of its modules.
+                continue
+            seen.add(id(parameter))
+            place = f"{key}, parameter {position}"
+            name = discovery.declared_name(parameter) or survey.names.get(id(parameter))
+            name = group["param_names"][position] if "param_names" in group else name
+            table = named.get(id(parameter))
+            label = table.label if table else repr(name) if name else place
+            _check(parameter, label, id(parameter) in taken)
+            modules = [module for module in survey.embeddings[id(parameter)] if module.sparse]
+            if modules:
+                for module in modules:
+                    rewrite.check_rewritable(module, label)
+                table = stock = StockTable(place, label, parameter)
+                plan.rewrites += [(module, stock) for module in modules]
+            if table:
+                _check_table(table, rule, survey.embeddings[id(parameter)])
+                plan.tables[table] = number
+            else:
+                dense.append(parameter)
+                labels.append(label)
+            what = "dense" if not table else "sparse" if modules else table.key
+            shape = list(parameter.shape[1:] if table and not modules else parameter.shape)
+            plan.entries.append((place, f"{what} {shape} under {rule.describe(group)}", label))
+        if dense:
+            plan.dense.append(DenseGroup(key, number, dense, labels, job))
+    return plan
+
+
+def _check(parameter: nn.Parameter, label: str, is_taken: bool) -> None:
+    if is_taken:
+        raise ConfigurationError(
+            f"{label} already belongs to another distributed optimizer, and the servers keep one "
+            "rule and one state for it. Wrap an optimizer once and reuse it; to start over, call "
+            "fleet.stop_worker() and fleet.init()."
+        )
+    if nn.parameter.is_lazy(parameter):
+        raise ConfigurationError(f"{label} has no shape yet. Run one batch before wrapping.")
+    if not (parameter.dtype is torch.float32 and parameter.is_cpu):
+        raise ConfigurationError(
+            f"{label} is {parameter.dtype} on {parameter.device}, but this release trains float32 "
+            "parameters on the CPU only. Convert the model; torch.autocast gives lower precision."
+        )
+    require_finite(parameter.detach(), label)
+
+
+def _check_table(table: Table, rule: Rule, modules: list[rewrite.Stock]) -> None:
+    if runs_on_worker(rule):
+        raise ConfigurationError(
+            f"{table.label} is a sparse table, and the servers have no rule for {rule.name}. Give "
+            f"it a second optimizer of one of these exact types: {SERVER_RULES}."
+        )
+    gradient = table.placeholder.grad
+    has_dense_gradient = bool(modules) and gradient is not None and not gradient.is_sparse
+    if has_dense_gradient or not all(module.sparse for module in modules):
+        raise ConfigurationError(
+            f"{table.label} belongs to an embedding with sparse=True, but is also used densely. "
+            "Make every module that shares it sparse, or none. The model is unchanged."
+        )

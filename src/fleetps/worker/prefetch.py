@@ -1,0 +1,89 @@
+"""Pulls the rows of the coming batches while the worker computes on the current one."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from fleetps.errors import ConfigurationError
+from fleetps.worker import job as jobs
+from fleetps.worker.embedding import SparseEmbedding, SparseEmbeddingBag
+from fleetps.worker.pull import Pull, exchange
+from fleetps.worker.rewrite import Rewritten, Stock
+from fleetps.worker.table import Table, as_ids
+
+Batch = TypeVar("Batch")
+Lookups = Mapping[Any, Tensor | Sequence[Tensor]]  # By embedding module.
+_Pulls = dict[tuple[Table, bool], Pull]  # By table, and whether an unknown id reads as zeros.
+
+
+class Window:
+    """The pulls of the batch in hand and of the next few. A step carries those of its tables."""
+
+    def __init__(self) -> None:
+        self.current: _Pulls = {}
+        self.queue: deque[tuple[Any, _Pulls]] = deque()
+        self.carried: set[Table] = set()  # The tables that have stepped on the current batch.
+
+    def upcoming(self, batches: int) -> list[list[Pull]]:
+        return [list(pulls.values()) for _, pulls in itertools.islice(self.queue, batches)]
+
+    def advance(self, job: jobs.Job) -> Any:
+        """Moves to the next batch, and sends the pulls that no step has taken along."""
+        batch, self.current = self.queue.popleft()
+        due = [pull for pull in self.current.values() if not pull.is_fresh]
+        for pulls in self.upcoming(1):
+            due += [p for p in pulls if p.table not in self.carried and not p.is_fresh]
+        if due:
+            exchange(job, due)
+        self.carried.clear()
+        return batch
+
+
+def prefetch(batches: Iterable[Batch], lookups: Callable[[Batch], Lookups]) -> Iterator[Batch]:
+    job = jobs.current()
+    if job.is_server:
+        yield from batches
+        return
+    window, failure = Window(), None
+    coming = ((batch, _plan(lookups(batch))) for batch in batches)
+    job.windows.append(window)
+    try:
+        while True:
+            pending = max((p.strategy.max_pending for p in job.pipelines), default=1)
+            try:
+                # The batch to yield, and as far ahead as a step's reply can reach.
+                for entry in itertools.islice(coming, max(0, pending + 2 - len(window.queue))):
+                    window.queue.append(entry)
+            except Exception as error:  # The batches before it come first, as in a plain loop.
+                failure = error
+            if not window.queue:
+                break
+            yield window.advance(job)
+    finally:
+        job.windows.remove(window)
+    if failure:
+        raise failure
+
+
+def _plan(lookups: Lookups) -> _Pulls:
+    if not isinstance(lookups, Mapping):
+        raise ConfigurationError(
+            f"prefetch's lookups returned a {type(lookups).__name__}. Return {{embedding: ids}}."
+        )
+    wanted: dict[tuple[Table, bool], list[Tensor]] = {}
+    for module, ids in lookups.items():
+        if isinstance(module, SparseEmbedding | SparseEmbeddingBag | Rewritten):
+            source = module._source()
+            parts = ids if isinstance(ids, Sequence) else [ids]
+            wanted.setdefault(source, []).extend(
+                as_ids(p, source[0].label).reshape(-1) for p in parts
+            )
+        elif not isinstance(module, Stock):  # Its rows are local, so there is nothing to pull.
+            kind = type(module).__name__ if isinstance(module, nn.Module) else repr(module)
+            raise ConfigurationError(f"prefetch's lookups has {kind} as a key. Use the embedding.")
+    # `cat` copies, so a later change to a batch cannot pass for the ids that were pulled.
+    return {key: Pull(key[0], torch.cat(parts), key[1]) for key, parts in wanted.items() if parts}

@@ -1,0 +1,54 @@
+"""The rows of one batch of ids, from asking for them to reading them."""
+
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from fleetps import ops
+from fleetps.wire.codec import Message
+from fleetps.worker.client import Ticket
+from fleetps.worker.job import Job
+from fleetps.worker.table import Table, join_rows
+
+
+class Pull:
+    def __init__(self, table: Table, ids: Tensor, unknown_as_zeros: bool) -> None:
+        self.table, self.ids, self.unknown_as_zeros = table, ids, unknown_as_zeros
+        self.unique = ops.unique(ids, table.job.server_num)
+        self.seq = -1  # Of the request that last carried it.
+        self._carrier: tuple[Ticket, int] | None = None
+        self._rows: Tensor | None = None
+
+    @property
+    def is_fresh(self) -> bool:
+        """Whether it was sent after every push that this worker has seen answered."""
+        return self.seq >= max(self.table.min_seq, self.table.job.min_seq)
+
+    def rows(self) -> Tensor:
+        """One row for each of `unique.ids`. Waits for them, and asks first if need be."""
+        table, job = self.table, self.table.job
+        if job.is_server:
+            return table.placeholder.new_zeros((len(self.unique.ids), table.dim))
+        if not self.is_fresh:
+            exchange(job, [self])
+        if self._rows is None:
+            assert self._carrier is not None
+            ticket, place = self._carrier
+            replies = job.client.wait(ticket, table.timeout_s or job.strategy.timeout_s)
+            self._rows = join_rows([reply["rows"][place] for reply in replies], table.dim)
+        return self._rows
+
+
+def exchange(job: Job, pulls: Sequence[Pull], pushes: Sequence[Message] | None = None) -> Ticket:
+    """Sends one message to each server, with its pushes, if any, and its share of the pulls."""
+    bodies: list[Message] = [push | {"row_pulls": []} for push in pushes or [{}] * job.server_num]
+    for pull in pulls:
+        ids, start = pull.unique.ids.numpy(), 0
+        for body, count in zip(bodies, pull.unique.counts, strict=True):
+            share = ids[start : start + count]
+            body["row_pulls"].append((pull.table.key, share, 0, pull.unknown_as_zeros))
+            start += count
+    ticket = job.client.send("exchange", bodies)
+    for place, pull in enumerate(pulls):
+        pull.seq, pull._carrier, pull._rows = ticket.seq, (ticket, place), None
+    return ticket

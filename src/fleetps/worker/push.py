@@ -1,0 +1,53 @@
+"""One step's gradients: collected, checked whole, and cut into a message for each server."""
+
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from fleetps import ops
+from fleetps.wire.codec import Message
+from fleetps.worker.dense import DenseGroup
+from fleetps.worker.row_gradient import Routed
+from fleetps.worker.table import Table, name_id
+
+
+@dataclass
+class Push:
+    """With nothing in it, it is a step that only pulls."""
+
+    dense: list[tuple[DenseGroup, bytes, Tensor]] = field(default_factory=list)
+    rows: list[tuple[Table, int, Routed, Tensor]] = field(default_factory=list)
+
+    @classmethod
+    def of_gradients(cls, dense: list[DenseGroup], tables: dict[Table, int]) -> "Push":
+        return cls(
+            [(group, *group.gradients()) for group in dense],
+            [(t, group, *taken) for t, group in tables.items() if (taken := t.gradient.take())],
+        )
+
+    def find_nonfinite(self) -> str | None:
+        for group, flags, flat in self.dense:
+            if problem := group.find_nonfinite(flags, flat):
+                return problem
+        for table, _, routed, sums in self.rows:
+            if (bad := int(ops.first_nonfinite(sums))) >= 0:
+                row, column = divmod(bad, table.dim)
+                where = f"{name_id(int(routed.ids[row]))}, column {column}"
+                return f"{table.label} has {sums[row, column].item()} at {where}"
+        return None
+
+    def bodies(self, servers: int, common: Message) -> list[Message]:
+        bodies: list[Message] = [
+            common | {"dense_pushes": [], "row_pushes": []} for _ in range(servers)
+        ]
+        for group, flags, flat in self.dense:
+            for body, share in zip(bodies, group.shares(flags, flat), strict=True):
+                body["dense_pushes"].append((group.key, group.group, flags, share))
+        for table, number, routed, sums in self.rows:
+            ids, values, start = routed.ids.numpy(), sums.numpy(), 0
+            # A server with no ids gets the push too, so that its step count keeps up.
+            for body, count in zip(bodies, routed.counts, strict=True):
+                rows = slice(start, start + count)
+                body["row_pushes"].append((table.key, number, ids[rows], values[rows]))
+                start += count
+        return bodies

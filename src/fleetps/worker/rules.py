@@ -1,0 +1,79 @@
+"""Which of torch's optimizers the servers run, and how a parameter group describes itself."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from torch import optim
+
+from fleetps.errors import ConfigurationError
+
+Group = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rule:
+    name: str  # torch's.
+    kernel: str  # A member of `_native.Rule`.
+    fields: tuple[str, ...]
+    # torch's name for each column of state, in order, and the option that it depends on, if any.
+    state: tuple[tuple[str, str | None], ...]
+
+    def settings(self, group: Group, key: str) -> tuple[str, dict[str, float]]:
+        """The group's hyper-parameters as they stand now, for `_native.Settings`."""
+        values = {field: group[field] for field in self.fields if field in group}
+        if "betas" in values:
+            values["beta1"], values["beta2"] = values.pop("betas")
+        for field, value in values.items():
+            values[field] = value = value if isinstance(value, bool) else float(value)
+            if not math.isfinite(value):
+                raise ConfigurationError(
+                    f"{key} has {field}={value}. Nothing was pushed. Check its scheduler."
+                )
+        return self.kernel, values
+
+    def state_names(self, group: Group) -> list[str]:
+        return [name for name, option in self.state if option is None or group[option]]
+
+    def describe(self, group: Group) -> str:
+        """What workers must agree on. Learning rates and the like may differ."""
+        options = [
+            flag for flag in ("amsgrad", "centered", "nesterov", "maximize") if group.get(flag)
+        ]
+        return f"{self.name}({', '.join(options)})" if options else self.name
+
+
+_COMMON = ("lr", "weight_decay", "maximize")
+_ADAM = (*_COMMON, "betas", "eps", "amsgrad", "decoupled_weight_decay")
+_MOMENTS = (("exp_avg", None), ("exp_avg_sq", None))
+_AMSGRAD = (*_MOMENTS, ("max_exp_avg_sq", "amsgrad"))
+_MOMENTUM = ("momentum_buffer", "momentum")
+
+_RULES: dict[type, Rule] = {
+    optim.SGD: Rule("SGD", "sgd", (*_COMMON, "momentum", "dampening", "nesterov"), (_MOMENTUM,)),
+    optim.Adagrad: Rule(
+        "Adagrad",
+        "adagrad",
+        (*_COMMON, "lr_decay", "eps", "initial_accumulator_value"),
+        (("sum", None),),
+    ),
+    optim.RMSprop: Rule(
+        "RMSprop",
+        "rmsprop",
+        (*_COMMON, "alpha", "eps", "momentum", "centered"),
+        (("square_avg", None), ("grad_avg", "centered"), _MOMENTUM),
+    ),
+    optim.Adam: Rule("Adam", "adam", _ADAM, _AMSGRAD),
+    optim.AdamW: Rule("AdamW", "adam", _ADAM, _AMSGRAD),
+    optim.SparseAdam: Rule("SparseAdam", "adam", ("lr", "maximize", "betas", "eps"), _MOMENTS),
+}
+SERVER_RULES = ", ".join(rule.name for rule in _RULES.values())
+
+
+def rule_of(optimizer: optim.Optimizer) -> Rule:
+    """By exact type: a subclass may step in its own way, so it runs on the worker."""
+    return _RULES.get(type(optimizer)) or Rule(type(optimizer).__name__, "add", (), ())
+
+
+def runs_on_worker(rule: Rule) -> bool:
+    return rule.kernel == "add"

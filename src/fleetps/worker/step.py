@@ -1,0 +1,132 @@
+"""What a step pushes: the gradients, the change that a local optimizer made, or nothing."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fleetps.errors import ConfigurationError, FleetError, NonFiniteGradientError
+from fleetps.worker import named_tables
+from fleetps.worker.pipeline import Pipeline, is_milestone
+from fleetps.worker.push import Push
+from fleetps.worker.rules import runs_on_worker
+
+log = logging.getLogger(__name__)
+
+Closure = Callable[[], Any]
+
+
+class Stepper:
+    def __init__(self, pipeline: Pipeline) -> None:
+        self.pipeline = pipeline
+        self.skipped = 0
+        self._count = 0
+        self._worker = pipeline.job.place.index
+        self._stepping_here = False
+        pipeline.optimizer.register_step_pre_hook(self._refuse_direct_step)
+
+    def step(self, closure: Closure | None, scaler_skips: bool, scale: Tensor | None) -> Any:
+        """A step that drops its gradient still pulls, and so keeps up with the other workers."""
+        pipeline = self.pipeline
+        pipeline.prepare()
+        self._count += 1
+        if self._count == 2:  # Not at the first: a second optimizer may be wrapped after it.
+            self._warn_of_untrained_tables()
+        on_worker, loss, push = runs_on_worker(pipeline.rule), None, Push()
+        if closure is not None and not on_worker:
+            with torch.enable_grad():
+                loss = closure()
+        try:
+            if not (self._drops_outdated_gradient() or scaler_skips):
+                self._unscale(scale)
+                loss, push = self._step_here(closure) if on_worker else (loss, self._gradients())
+        except NonFiniteGradientError as error:
+            if pipeline.strategy.on_nonfinite == "raise":
+                raise
+            self.skipped += 1
+            if is_milestone(self.skipped):
+                cause = str(error).partition("\n")[0]
+                log.warning("skipped a step (%d so far): %s", self.skipped, cause)
+        pipeline.step(push)
+        return loss
+
+    def _drops_outdated_gradient(self) -> bool:
+        outdated, self.pipeline.has_outdated_gradient = self.pipeline.has_outdated_gradient, False
+        if outdated:
+            log.warning(
+                "worker %d drops one gradient: its loss was computed before distributed_optimizer "
+                "replaced this worker's weights with the servers'.",
+                self._worker,
+            )
+        return outdated
+
+    def _unscale(self, scale: Tensor | None) -> None:
+        if scale is not None:
+            for parameter in self.pipeline.parameters():
+                if parameter.grad is not None:
+                    parameter.grad.div_(scale)
+
+    def _gradients(self) -> Push:
+        push = Push.of_gradients(self.pipeline.dense, self.pipeline.tables)
+        if self.pipeline.rule.name == "SparseAdam":
+            for group, flags, _ in push.dense:
+                if any(flags):
+                    raise ConfigurationError(
+                        f"{group.label(flags.index(1))} has a dense gradient, which SparseAdam "
+                        "does not take. Use Adam, which here trains sparse tables too."
+                    )
+        return self._checked(push, "the gradient of")
+
+    def _checked(self, push: Push, subject: str) -> Push:
+        if problem := push.find_nonfinite():
+            raise NonFiniteGradientError(
+                f"{subject} {problem} (worker {self._worker}, step {self._count}).\n"
+                "Nothing was pushed. Run the step under torch.autograd.detect_anomaly() to find "
+                'where it began, or set strategy.on_nonfinite = "skip".'
+            )
+        return push
+
+    def _step_here(self, closure: Closure | None) -> tuple[Any, Push]:
+        """Runs an optimizer that the servers have no rule for, and returns the change it made."""
+        pipeline = self.pipeline
+
+        def checked_closure() -> Any:
+            loss = closure() if closure else None
+            self._gradients()  # Before a NaN can reach the optimizer's own state.
+            return loss
+
+        pipeline.send_edits()
+        try:
+            self._stepping_here = True
+            if closure:
+                loss = pipeline.optimizer.step(checked_closure)
+            else:
+                loss = checked_closure()
+                pipeline.optimizer.step()
+            push = Push([(group, *group.changes()) for group in pipeline.dense])
+        finally:
+            self._stepping_here = False
+            for group in pipeline.dense:  # Its own change comes back with the others'.
+                group.revert(group.changed())
+        return loss, self._checked(push, f"{pipeline.rule.name}'s change to")
+
+    def _refuse_direct_step(self, stepping: Optimizer, *_: Any) -> None:
+        if stepping is self.pipeline.optimizer and not self._stepping_here:
+            raise FleetError(
+                f"step() was called on the {type(stepping).__name__} that distributed_optimizer "
+                "wrapped, and would bypass the servers. Step the optimizer that it returned."
+            )
+
+    def _warn_of_untrained_tables(self) -> None:
+        job = self.pipeline.job
+        trained = {table for pipeline in job.pipelines for table in pipeline.tables}
+        for table in set(named_tables.by_placeholder().values()) - trained:
+            if table.joined is job and table.placeholder.grad is not None:
+                log.warning(
+                    "%s gets gradients, but no distributed optimizer holds it, so it does not "
+                    "train. Add its parameters() to one, or call requires_grad_(False).",
+                    table.label,
+                )

@@ -1,0 +1,110 @@
+"""A worker's handle on a sparse table, whose rows live on the servers."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from fleetps import ops
+from fleetps.errors import ConfigurationError
+from fleetps.wire.codec import Message
+from fleetps.worker import job as jobs
+from fleetps.worker.row_gradient import RowGradient
+
+_PIECE_FLOATS = 1 << 22  # A bulk transfer goes in requests of this size, so others get a turn.
+
+
+def as_ids(ids: Tensor, key: str) -> Tensor:
+    """`ids` as int64. A uint64 keeps its bits."""
+    if not isinstance(ids, Tensor):
+        raise TypeError(f"the ids for {key} are a {type(ids).__name__}. Pass a tensor of integers.")
+    if not ids.is_cpu:
+        raise ConfigurationError(f"the ids for {key} are on {ids.device}. Keep them on the CPU.")
+    if ids.dtype is torch.int64:
+        return ids
+    if ids.numel() and (ids.is_floating_point() or ids.is_complex() or ids.dtype is torch.bool):
+        raise TypeError(f"the ids for {key} are {ids.dtype}. Pass a tensor of integers.")
+    return ids.view(torch.int64) if ids.dtype is torch.uint64 else ids.to(torch.int64)
+
+
+def name_id(bits: int) -> str:
+    """An id as unsigned, and as signed too where that differs."""
+    unsigned = bits % 2**64
+    return f"id {unsigned}" if unsigned < 2**63 else f"id {unsigned} ({unsigned - 2**64} as int64)"
+
+
+def join_rows(parts: list[NDArray[np.float32]], dim: int) -> Tensor:
+    """The servers' flat arrays as one matrix. One server's is not copied."""
+    tensors = [torch.from_numpy(part) for part in parts]
+    return (tensors[0] if len(tensors) == 1 else torch.cat(tensors)).view(-1, dim)
+
+
+class Table:
+    def __init__(self, key: str, spec: Message, placeholder: nn.Parameter) -> None:
+        self.key = key  # On the wire.
+        self.label = key  # In errors.
+        self.spec = spec
+        self.dim: int = spec["dim"]
+        self.placeholder = placeholder
+        self.gradient = RowGradient(self)
+        self.piece_rows = max(1, _PIECE_FLOATS // self.dim)
+        self.timeout_s: float | None = None  # Its optimizer's, once it has one.
+        self.min_seq = 0  # Rows pulled by an earlier request miss a push that this worker has seen.
+        self.joined: jobs.Job | None = None
+
+    @property
+    def job(self) -> jobs.Job:
+        """The job, whose servers learn of this table on its first use."""
+        if self.joined is None:
+            job = jobs.current()
+            if not job.is_server:
+                job.call("open", {"key": self.key, "spec": self.spec}, self.timeout_s)
+            self.joined = job
+        return self.joined
+
+    def call(self, op: str, bodies: list[Message] | None = None, **common: object) -> list[Message]:
+        each = [
+            {"key": self.key, **common, **body} for body in bodies or [{}] * self.job.server_num
+        ]
+        return self.job.call(op, each, self.timeout_s)
+
+    def read(self, ids: Tensor, column: int, out: Tensor) -> None:
+        """Fills `out` with one column of the rows: 0 is the weights, the others optimizer state."""
+        for piece, target in zip(
+            ids.split(self.piece_rows), out.split(self.piece_rows), strict=True
+        ):
+            unique = ops.unique(piece, self.job.server_num)
+            bodies = [
+                {"row_pulls": [(self.key, part.numpy(), column, True)]}
+                for part in unique.ids.split(unique.counts)
+            ]
+            replies = self.job.call("exchange", bodies, self.timeout_s)
+            rows = join_rows([reply["rows"][0] for reply in replies], self.dim)
+            target.copy_(ops.gather(rows, unique.positions))
+
+    def write(self, ids: Tensor, column: int, values: Tensor) -> None:
+        """Sets one column of the rows of `ids`, which are distinct."""
+        for piece, rows in zip(
+            ids.split(self.piece_rows), values.split(self.piece_rows), strict=True
+        ):
+            unique = ops.unique(piece, self.job.server_num)
+            routed = rows.new_empty(rows.shape).index_copy_(0, unique.positions.long(), rows)
+            parts = zip(unique.ids.split(unique.counts), routed.split(unique.counts), strict=True)
+            bodies = [{"ids": i.numpy(), "values": v.numpy()} for i, v in parts]
+            self.call("write_rows", bodies, column=column)
+        self.min_seq = self.job.client.seq
+
+    def num_rows(self) -> int:
+        return sum(reply["rows"] for reply in self.call("describe"))
+
+    def scan(self, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Every stored id and its weights, in pieces of at most `max_rows`."""
+        size, first, more = min(max_rows, self.piece_rows), 0, True
+        while more:
+            replies = self.call("scan", first=first, last=first + size)
+            for reply in replies:
+                if len(reply["ids"]):
+                    yield torch.from_numpy(reply["ids"]), join_rows([reply["rows"]], self.dim)
+            first, more = first + size, any(reply["more"] for reply in replies)

@@ -1,0 +1,52 @@
+import contextlib
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+from support import Processes, clean_environment
+
+from fleetps import FleetError, _native, fleet
+from fleetps.worker import job as jobs
+
+settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def fresh_process(monkeypatch):
+    """Each test starts as a new script does: no job, no launch variables, the same seed."""
+    for name in os.environ.keys() - clean_environment().keys():
+        monkeypatch.delenv(name)
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    yield
+    if jobs.existing():
+        with contextlib.suppress(FleetError):
+            fleet.stop_worker()
+    jobs._current = None
+
+
+@pytest.fixture
+def processes(tmp_path):
+    with contextlib.closing(Processes(tmp_path)) as started:
+        yield started
+        if (job := jobs.existing()) and not job.stopped:  # While its servers still answer.
+            with contextlib.suppress(FleetError):
+                fleet.stop_worker()
+
+
+@pytest.fixture
+def servers(request, processes):
+    """Joins this process to standalone servers: two, unless the test says how many."""
+    fleet.init(servers=processes.serve(getattr(request, "param", 2)))
+
+
+@pytest.fixture(params=["avx2", "scalar"])
+def cpu_path(request):
+    chosen = _native.cpu_path()
+    if request.param == "avx2" and chosen != "avx2":
+        pytest.skip("this processor has no AVX2")
+    _native.set_cpu_path(request.param)
+    yield request.param
+    _native.set_cpu_path(chosen)
