@@ -1,0 +1,35 @@
+"""Contenders timed in turn, because a machine's speed drifts more than they differ."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+
+from ctr26 import Batch, make_batches
+
+Contender = Callable[[Sequence[Batch]], None]
+
+
+def race(
+    contenders: dict[str, Contender], rounds: int, steps: int, **workload: int
+) -> dict[str, list[float]]:
+    """Each contender's milliseconds a step in each round, after one round of warming up."""
+    times: dict[str, list[float]] = {name: [] for name in contenders}
+    for number in range(rounds + 1):
+        batches = make_batches(steps, seed=number, **workload)
+        for name in list(contenders)[:: 1 if number % 2 else -1]:
+            start = time.perf_counter()
+            contenders[name](batches)
+            times[name].append((time.perf_counter() - start) / steps * 1000)
+    return {name: each[1:] for name, each in times.items()}
+
+
+def report(title: str, times: dict[str, list[float]]) -> None:
+    """Prints medians, and each contender's speed over the first one's, round by round."""
+    print(f"\n{title:<52}{'ms a step':>10}{'speed':>8}   range")
+    reference = next(iter(times.values()))
+    for name, each in times.items():
+        ratios = [theirs / ours for theirs, ours in zip(reference, each, strict=True)]
+        print(
+            f"  {name:<50}{statistics.median(each):>10.2f}{statistics.median(ratios):>8.2f}"
+            f"   {min(ratios):.2f} to {max(ratios):.2f}"
+        )
