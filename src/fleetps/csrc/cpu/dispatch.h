@@ -2,6 +2,8 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
+#include <type_traits>
 
 // Goes before a loop whose iterations touch separate memory.
 #if defined(__clang__)
@@ -11,6 +13,13 @@
 #endif
 
 namespace fleetps {
+
+// Fetches into L2, which has room for more misses in flight than L1. The empty asm is a side
+// effect: without one, GCC deletes calls to a function that only prefetches.
+inline void prefetch_line(const void* address) {
+  __builtin_prefetch(address, 0, 2);
+  asm volatile("");
+}
 
 inline bool has_avx2() {
 #if defined(__x86_64__)
@@ -43,6 +52,19 @@ auto dispatch(Kernel kernel) {
   if (use_avx2.load(std::memory_order_relaxed)) return run_avx2(kernel);
 #endif
   return run_scalar(kernel);
+}
+
+// Runs `kernel(dim)`, with the common small widths as constants, so that a row needs no loop.
+template <class Kernel>
+auto dispatch_dim(int64_t dim, Kernel kernel) {
+  return dispatch([=] {
+    switch (dim) {
+      case 8: return kernel(std::integral_constant<int64_t, 8>());
+      case 16: return kernel(std::integral_constant<int64_t, 16>());
+      case 32: return kernel(std::integral_constant<int64_t, 32>());
+      default: return kernel(dim);
+    }
+  });
 }
 
 }  // namespace fleetps

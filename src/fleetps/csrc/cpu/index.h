@@ -2,13 +2,16 @@
 //
 // It is 64 segments that double one at a time, so one insert moves at most 1/64 of the entries.
 // They start at different sizes, so they fill at different times and an entry costs a steady
-// 23 bytes. Not thread-safe. After std::bad_alloc it is unchanged.
+// 23 bytes. Segments that have doubled equally often share a block, so that they get huge pages
+// long before each could fill one. Not thread-safe. After std::bad_alloc it is unchanged.
 #pragma once
 
 #include <array>
 #include <cmath>
 #include <cstdint>
+#include <vector>
 
+#include "cpu/dispatch.h"
 #include "cpu/pages.h"
 #include "hash.h"
 
@@ -17,16 +20,17 @@ namespace fleetps {
 class Index {
  public:
   Index() {
-    for (size_t i = 0; i < segments_.size(); ++i) {
-      segments_[i] = Segment(16 * std::exp2(static_cast<double>(i) / segments_.size()));
+    for (size_t i = 0; i < kSegments; ++i) {
+      starts_[i + 1] = starts_[i] + static_cast<size_t>(16 * std::exp2(double(i) / kSegments));
     }
+    for (size_t i = 0; i < kSegments; ++i) segments_[i] = make_segment(i, 0);
   }
 
   void prefetch(uint64_t id) const {
     const Segment& segment = segments_[segment_of(id)];
-    const char* home = reinterpret_cast<const char*>(segment.slots() + segment.home(id));
-    __builtin_prefetch(home);
-    __builtin_prefetch(home + 3 * sizeof(Slot));  // A probe often crosses into the next line.
+    const char* home = reinterpret_cast<const char*>(segment.slots + segment.home(id));
+    prefetch_line(home);
+    prefetch_line(home + 3 * sizeof(Slot));  // A probe often crosses into the next line.
   }
 
   // Returns 0 for an unknown id.
@@ -39,7 +43,7 @@ class Index {
     Slot* slot = segment.probe(id);
     if (slot->value == 0) {
       if (segment.size >= segment.capacity / 4 * 3) {
-        segment = segment.doubled();
+        grow(segment_of(id));
         slot = segment.probe(id);
       }
       *slot = {id, make()};
@@ -51,7 +55,7 @@ class Index {
   // Returns the value that the id had, or 0. Later entries move back, so no tombstone is left.
   uint32_t erase(uint64_t id) {
     Segment& segment = segments_[segment_of(id)];
-    Slot* slots = segment.slots();
+    Slot* slots = segment.slots;
     uint32_t hole = segment.probe(id) - slots;
     const uint32_t value = slots[hole].value;
     if (value == 0) return 0;
@@ -73,14 +77,9 @@ class Index {
   };
 
   struct Segment {
-    Pages pages;
-    uint32_t capacity = 0, size = 0;
+    Slot* slots;
+    uint32_t capacity, size, doublings;
 
-    Segment() = default;
-    explicit Segment(uint32_t n)
-        : pages(n * sizeof(Slot), n * sizeof(Slot) >= Pages::kHugeBytes), capacity(n) {}
-
-    Slot* slots() const { return pages.as<Slot>(); }
     uint32_t home(uint64_t id) const { return scale_to(mix(id) >> (32 - kSegmentBits), capacity); }
     uint32_t next(uint32_t at) const { return at + 1 == capacity ? 0 : at + 1; }
     uint32_t distance(uint32_t from, uint32_t to) const {
@@ -90,25 +89,44 @@ class Index {
     // The id's slot, or the empty one where it belongs.
     Slot* probe(uint64_t id) const {
       uint32_t at = home(id);
-      while (slots()[at].value && slots()[at].id != id) at = next(at);
-      return slots() + at;
-    }
-
-    // Homes keep their order at any capacity, so this reads and writes nearly in sequence.
-    __attribute__((noinline)) Segment doubled() const {
-      Segment wider(2 * capacity);
-      for (const Slot* slot = slots(); slot != slots() + capacity; ++slot) {
-        if (slot->value) *wider.probe(slot->id) = *slot;
-      }
-      wider.size = size;
-      return wider;
+      while (slots[at].value && slots[at].id != id) at = next(at);
+      return slots + at;
     }
   };
 
+  struct Block {
+    Pages pages;
+    size_t segments_gone = 0;
+  };
+
   static constexpr int kSegmentBits = 6;
+  static constexpr size_t kSegments = 1 << kSegmentBits;
   static size_t segment_of(uint64_t id) { return mix(id) >> (64 - kSegmentBits); }
 
-  std::array<Segment, 1 << kSegmentBits> segments_;
+  Segment make_segment(size_t i, uint32_t doublings) {
+    if (doublings == blocks_.size()) {
+      blocks_.push_back({Pages((starts_.back() << doublings) * sizeof(Slot), false)});
+    }
+    Slot* slots = blocks_[doublings].pages.as<Slot>() + (starts_[i] << doublings);
+    return {slots, static_cast<uint32_t>((starts_[i + 1] - starts_[i]) << doublings), 0, doublings};
+  }
+
+  // Homes keep their order at any capacity, so this reads and writes nearly in sequence.
+  __attribute__((noinline)) void grow(size_t i) {
+    const Segment old = segments_[i];
+    Segment& wider = segments_[i] = make_segment(i, old.doublings + 1);
+    wider.size = old.size;
+    for (const Slot* slot = old.slots; slot != old.slots + old.capacity; ++slot) {
+      if (slot->value) *wider.probe(slot->id) = *slot;
+    }
+    Pages::release(old.slots, old.capacity * sizeof(Slot));
+    Block& block = blocks_[old.doublings];
+    if (++block.segments_gone == kSegments) block.pages = Pages();
+  }
+
+  std::array<size_t, kSegments + 1> starts_{};  // Of each segment in the first block.
+  std::array<Segment, kSegments> segments_;
+  std::vector<Block> blocks_;  // By number of doublings.
 };
 
 }  // namespace fleetps

@@ -1,7 +1,8 @@
-// Zeroed memory for tables. A large block costs nothing until it is touched.
+// Zeroed memory for tables. A large block costs nothing until it is touched. Copies share it.
 #pragma once
 
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include <cstdint>
 #include <cstdlib>
@@ -14,24 +15,24 @@ class Pages {
  public:
   Pages() = default;
 
-  // `huge` asks for huge pages, which the system may decline. Throws std::bad_alloc.
-  Pages(size_t bytes, bool huge) {
-    if (bytes < kSmallBytes) {
+  // Asks for huge pages, which the system may decline: random reads are twice as fast on them.
+  // `may_stay_empty` spares the start, so that a block that holds little takes little.
+  // Throws std::bad_alloc.
+  Pages(size_t bytes, bool may_stay_empty) {
+    if (bytes < kHugeBytes / 8) {
       data_ = std::calloc(bytes, 1);
       if (!data_) throw std::bad_alloc();
       block_ = {data_, std::free};
       return;
     }
-    const size_t mapped = bytes + (huge ? kHugeBytes : 0);
-    void* start = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-    if (start == MAP_FAILED) throw std::bad_alloc();
-    block_ = {start, [mapped](void* p) { munmap(p, mapped); }};
-    data_ = start;
-    if (huge) {
-      size_t space = mapped;
-      std::align(kHugeBytes, bytes, data_, space);
-      madvise(data_, bytes, MADV_HUGEPAGE);
-    }
+    size_t mapped = bytes + kHugeBytes;
+    data_ = mmap(nullptr, mapped, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    if (data_ == MAP_FAILED) throw std::bad_alloc();
+    block_ = {data_, [mapped](void* start) { munmap(start, mapped); }};
+    std::align(kHugeBytes, bytes, data_, mapped);
+    const size_t spared = may_stay_empty ? kHugeBytes : 0;
+    if (spared > 0) madvise(data_, spared, MADV_NOHUGEPAGE);
+    if (bytes > spared) madvise(as<char>() + spared, bytes - spared, MADV_HUGEPAGE);
   }
 
   template <class T>
@@ -39,10 +40,14 @@ class Pages {
     return static_cast<T*>(data_);
   }
 
-  static constexpr size_t kHugeBytes = 2 << 20;
+  // Gives the whole pages of a stretch that is done with back to the system.
+  static void release(void* start, size_t bytes) {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    if (std::align(page, page, start, bytes)) madvise(start, bytes / page * page, MADV_DONTNEED);
+  }
 
  private:
-  static constexpr size_t kSmallBytes = 64 << 10;
+  static constexpr size_t kHugeBytes = 2 << 20;
   std::shared_ptr<void> block_;
   void* data_ = nullptr;
 };

@@ -88,9 +88,9 @@ class RowStore {
   int64_t place(uint32_t number) const { return number & (chunk_rows() - 1); }
   size_t row_bytes(int columns) const { return columns * dim_ * sizeof(float); }
 
-  // A table's first chunk has small pages, so that hundreds of small tables stay small.
+  // A table starts on small pages, so that hundreds of small tables stay small.
   Pages map(size_t chunk, size_t bytes_a_row) const {
-    return Pages(bytes_a_row << chunk_bits_, chunk > 0);
+    return Pages(bytes_a_row << chunk_bits_, chunk == 0);
   }
 
   __attribute__((noinline)) void add_chunk() {

@@ -4,25 +4,11 @@
 #include <cmath>
 #include <cstring>
 #include <stdexcept>
-#include <type_traits>
 
 #include "cpu/dispatch.h"
 
 namespace fleetps {
 namespace {
-
-// Runs `kernel(dim)`, with the common small widths as constants, so that a row needs no loop.
-template <class Kernel>
-void dispatch_dim(int64_t dim, Kernel kernel) {
-  dispatch([=] {
-    switch (dim) {
-      case 8: return kernel(std::integral_constant<int64_t, 8>());
-      case 16: return kernel(std::integral_constant<int64_t, 16>());
-      case 32: return kernel(std::integral_constant<int64_t, 32>());
-      default: return kernel(dim);
-    }
-  });
-}
 
 inline void add_scaled(float* __restrict to, const float* __restrict from, float scale,
                        int64_t dim) {

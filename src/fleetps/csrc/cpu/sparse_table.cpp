@@ -1,6 +1,7 @@
 #include "cpu/sparse_table.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "cpu/dispatch.h"
 #include "cpu/update.h"
@@ -14,8 +15,8 @@ constexpr int64_t kPrefetchFloats = 256;  // Past this, the processor has seen t
 
 void prefetch_floats(const float* start, int64_t n) {
   n = std::min(n, kPrefetchFloats);
-  for (int64_t i = 0; i < n; i += kLineFloats) __builtin_prefetch(start + i);
-  __builtin_prefetch(start + n - 1);
+  for (int64_t i = 0; i < n; i += kLineFloats) prefetch_line(start + i);
+  if (n % kLineFloats) prefetch_line(start + n - 1);  // Other rows start on a line.
 }
 
 }  // namespace
@@ -45,15 +46,15 @@ void SparseTable::read(const uint64_t* ids, int64_t n, int column, bool unknown_
       }
     }
   }
-  dispatch([&] {
-    for (int64_t i = 0; i < n; ++i, out += dim_) {
-      if (i + kAhead < n && found[i + kAhead]) prefetch_floats(found[i + kAhead], dim_);
+  dispatch_dim(dim_, [=, found = found.data()](auto dim) {
+    for (int64_t i = 0; i < n; ++i) {
+      if (i + kAhead < n && found[i + kAhead]) prefetch_floats(found[i + kAhead], dim);
       if (found[i]) {
-        std::copy_n(found[i], dim_, out);
+        std::memcpy(out + i * dim, found[i], dim * sizeof(float));
       } else if (unknown_as_zeros || column > 0) {
-        std::fill_n(out, dim_, 0.0f);
+        std::memset(out + i * dim, 0, dim * sizeof(float));
       } else {
-        initializer_.fill(ids[i], out, dim_);
+        initializer_.fill(ids[i], out + i * dim, dim);
       }
     }
   });
@@ -74,13 +75,13 @@ std::optional<uint64_t> SparseTable::push(const Settings& settings, const uint64
   reserve(slots_of(settings));
   const std::vector<uint32_t> numbers = find_or_create(ids, n);
   return with_rule(settings, ++step, true, [&](auto rule) {
-    return dispatch([&] {
+    return dispatch_dim(dim_, [=, numbers = numbers.data()](auto dim) {
       std::optional<uint64_t> overflowed;
-      const int64_t dim = dim_, row_floats = rows_.columns() * dim;
+      const int64_t row_floats = (1 + decltype(rule)::kSlots) * dim;
       for (int64_t i = 0; i < n; ++i) {
         if (i + kAhead < n) {
           prefetch_floats(rows_.row(numbers[i + kAhead]), row_floats);
-          __builtin_prefetch(&rows_.header(numbers[i + kAhead]));
+          prefetch_line(&rows_.header(numbers[i + kAhead]));
         }
         RowHeader& header = rows_.header(numbers[i]);
         const bool first = header.updates == 0;
