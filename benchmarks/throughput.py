@@ -12,7 +12,7 @@ from timing import Contender, race, report
 import fleetps
 from fleetps import fleet
 
-STEPS = 100
+STEPS = 200
 # Dense inputs alone cannot get the loss below about 0.64.
 LEARNED_LOSS = 0.55
 

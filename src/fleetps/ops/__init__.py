@@ -1,6 +1,6 @@
 """A worker's kernels, registered as `torch.ops.fleetps.*`. They record no gradients themselves."""
 
-from fleetps.ops.checks import changed, first_nonfinite
+from fleetps.ops.flat import equal_prefix, first_nonfinite, unflatten_
 from fleetps.ops.ids import Unique, locate, unique
 from fleetps.ops.rows import add_gathered_, add_pooled_, gather, pool
 
@@ -8,10 +8,11 @@ __all__ = [
     "Unique",
     "add_gathered_",
     "add_pooled_",
-    "changed",
+    "equal_prefix",
     "first_nonfinite",
     "gather",
     "locate",
     "pool",
+    "unflatten_",
     "unique",
 ]

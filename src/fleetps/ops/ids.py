@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from fleetps import _native
-from fleetps.ops.library import op, plain
+from fleetps.ops.library import op, plain, unknown_size
 
 MAX_IDS = 1 << 29  # Positions, and the slots that hold them, are 32-bit.
 
@@ -31,7 +31,7 @@ def _capacity(ids: Tensor) -> int:
 
 def _fake_unique(ids: Tensor, servers: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     return (
-        ids.new_empty(torch.library.get_ctx().new_dynamic_size()),
+        ids.new_empty(unknown_size()),
         ids.new_empty(ids.shape, dtype=torch.int32),
         ids.new_empty(servers),
         ids.new_empty(_capacity(ids), dtype=torch.int32),

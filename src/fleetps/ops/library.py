@@ -23,9 +23,14 @@ def op(schema: str, fake: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
     return register
 
 
+def unknown_size() -> Any:
+    """In a fake kernel: a count that depends on the data."""
+    return torch.library.get_ctx().new_dynamic_size()
+
+
 def plain(tensor: Tensor, name: str, dtype: torch.dtype, dims: int | None = None) -> Tensor:
     """`tensor`, laid out so that a kernel may take its address. Keep it alive during the call."""
-    if tensor.dtype != dtype or dims not in (None, tensor.dim()):
+    if tensor.dtype is not dtype or (dims is not None and tensor.dim() != dims):
         wanted = f"{dtype}" if dims is None else f"{dims}-dimensional {dtype}"
         raise ValueError(f"{name} must be {wanted}, not {tensor.dtype} {list(tensor.shape)}")
     return tensor.contiguous()

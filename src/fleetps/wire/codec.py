@@ -46,9 +46,8 @@ def encode(message: Message) -> list[Frame]:
             inline_bytes += array.nbytes
             return msgpack.ExtType(code, array.tobytes())
         first, data = len(frames), np.ascontiguousarray(array).data.cast("B")
-        frames.extend(
-            data[at : at + MAX_FRAME_BYTES] for at in range(0, len(data), MAX_FRAME_BYTES)
-        )
+        for at in range(0, len(data), MAX_FRAME_BYTES):
+            frames.append(data[at : at + MAX_FRAME_BYTES])
         return msgpack.ExtType(code + _FRAMED, _SPAN.pack(first, len(frames)))
 
     frames[0] = _PREFIX + msgpack.packb(message, default=pack_array)

@@ -21,7 +21,7 @@ log = logging.getLogger(__name__)
 
 _FIRST_LOG_S = 15.0
 _LOG_INTERVAL_S = 60.0
-_LAST_FRAME, _MORE_FRAMES = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+_NOW, _NOW_WITH_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
 
 
 @dataclass
@@ -71,8 +71,8 @@ class Client:
                 self.seq, self._open[ticket.seq] = ticket.seq, ticket
                 for dealer, (*frames, last) in zip(self._sockets, messages, strict=True):
                     for frame in frames:
-                        dealer.send(frame, _MORE_FRAMES)
-                    dealer.send(last, _LAST_FRAME)
+                        dealer.send(frame, _NOW_WITH_MORE)
+                    dealer.send(last, _NOW)
             except BaseException as error:  # Ctrl-C, say. Nothing may follow half a message.
                 self.failure = FleetError(
                     f"a request was cut off by {error!r} while it was sent. Start the worker again."
@@ -87,6 +87,9 @@ class Client:
         """
         self._check()
         with self._lock:
+            for server in range(len(self._sockets)):  # Mostly the replies are here already.
+                while server not in ticket.replies and self._receive(server) is not None:
+                    pass
             if len(ticket.replies) < len(self._sockets):
                 self._receive_for(ticket, timeout_s)
         return [ticket.replies[server] for server in range(len(self._sockets))]
@@ -116,7 +119,7 @@ class Client:
             now = time.monotonic()
             for dealer, _ in events:
                 server = self._sockets.index(dealer)
-                reason = self._receive(server).get("waiting", reason)
+                reason = (self._receive(server) or {}).get("waiting", reason)
                 if server in ticket.replies:
                     heard_at.pop(server, None)
                 else:
@@ -131,13 +134,16 @@ class Client:
                 )
                 log_at, reason = now + _LOG_INTERVAL_S, None
 
-    def _receive(self, server: int) -> Message:
+    def _receive(self, server: int) -> Message | None:
+        """Takes the server's next message, if it has come."""
         dealer = self._sockets[server]
         try:
-            frames = [dealer.recv(copy=False)]
+            frames = [dealer.recv(_NOW, copy=False)]
             while frames[-1].more:
                 frames.append(dealer.recv(copy=False))
             message = codec.decode([frame.buffer for frame in frames])
+        except zmq.Again:
+            return None
         except codec.MalformedMessageError as error:
             self.failure = FleetError(f"from {self._name(server)}, {error}")
             raise self.failure from None

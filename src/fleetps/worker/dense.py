@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
+from torch._utils import _flatten_dense_tensors
 
 from fleetps import ops
 from fleetps.errors import ConfigurationError, FleetError
@@ -19,7 +20,7 @@ from fleetps.worker.job import Job
 
 
 def require_finite(values: Tensor, label: str) -> None:
-    if (bad := int(ops.first_nonfinite(values))) >= 0:
+    if (bad := ops.first_nonfinite(values)) is not None:
         raise FleetError(
             f"{label} has {locate(values, bad)}, and no non-finite value may enter a table. Give "
             "it finite values, or keep it out of the optimizer."
@@ -44,10 +45,14 @@ class DenseGroup:
         self.all = b"\1" * len(parameters)
         self.timeout_s: float | None = None
         self._layouts = [DenseLayout(self.sizes, s, job.server_num) for s in range(job.server_num)]
+        self._whole = DenseLayout(self.sizes, 0, 1)
         self._shapes = [parameter.shape for parameter in parameters]
         # What this worker last had from the servers. A parameter that differs was edited.
-        self._pulled = flatten(parameters)
-        self._views = self.unflatten(self._pulled)
+        self._pulled = flatten(parameters).clone()
+
+    @property
+    def _views(self) -> list[Tensor]:
+        return self.unflatten(self._pulled)
 
     def label(self, index: int) -> str:
         name = discovery.declared_name(self.parameters[index])
@@ -81,7 +86,7 @@ class DenseGroup:
 
     def find_nonfinite(self, flags: bytes, flat: Tensor) -> str | None:
         """Such as "'fc.weight' has nan at [3, 17]"."""
-        if (bad := int(ops.first_nonfinite(flat))) < 0:
+        if (bad := ops.first_nonfinite(flat)) is None:
             return None
         ends = list(itertools.accumulate(s * f for s, f in zip(self.sizes, flags, strict=True)))
         index = bisect.bisect_right(ends, bad)
@@ -99,36 +104,49 @@ class DenseGroup:
 
     def install(self, replies: Sequence[Message]) -> None:
         """Sets the parameters to the values in the servers' replies."""
-        pulled, moved = self._pulled.numpy(), 0
-        for layout, reply in zip(self._layouts, replies, strict=True):
-            flags, values = reply["dense"][self.key]
+        parts = [reply["dense"][self.key] for reply in replies]
+        if all(flags == self.all for flags, _ in parts):
+            self._pulled = join([values for _, values in parts])
+            self.revert(self.all)
+            return
+        pulled, moved = self._pulled.numpy(), np.zeros(len(self.all), np.bool_)
+        for layout, (flags, values) in zip(self._layouts, parts, strict=True):
             part, start = pulled[layout.start : layout.stop], 0
             for run in layout.runs(flags):
                 part[run] = values[start : start + run.stop - run.start]
                 start += run.stop - run.start
-            moved |= int.from_bytes(flags, "little")
-        self.revert(moved.to_bytes(len(self.all), "little"))
+            moved |= np.frombuffer(flags, np.bool_)
+        self.revert(moved.tobytes())
 
     def revert(self, flags: bytes) -> None:
         """Sets the flagged parameters to what was last pulled."""
-        if any(flags):
-            with torch.no_grad():
-                torch._foreach_copy_(_pick(self.parameters, flags), _pick(self._views, flags))
+        if flags == self.all:
+            ops.unflatten_(self.parameters, self._pulled)  # type: ignore[arg-type]
+        elif any(flags):
+            ops.unflatten_(_pick(self.parameters, flags), self._pulled_of(flags))
+
+    def _pulled_of(self, flags: bytes) -> Tensor:
+        return flatten([self._pulled[run] for run in self._whole.runs(flags)])
 
     def changed(self) -> bytes:
-        return bytes(ops.changed(self.parameters, self._pulled).tolist())  # type: ignore[arg-type]
+        """Flags the parameters that differ from what was last pulled."""
+        first = ops.equal_prefix(self.parameters, self._pulled)  # type: ignore[arg-type]
+        if first == len(self.all):
+            return bytes(first)
+        rest = zip(self.parameters[first:], self._views[first:], strict=True)
+        return bytes(first) + bytes(ops.equal_prefix([p], view) == 0 for p, view in rest)
 
     def changes(self) -> tuple[bytes, Tensor]:
         """How far the parameters have been moved from what was last pulled."""
         flags = self.changed()
-        return flags, flatten(_pick(self.parameters, flags)) - flatten(_pick(self._views, flags))
+        return flags, flatten(_pick(self.parameters, flags)) - self._pulled_of(flags)
 
     def send_edits(self) -> str | None:
         """Sets on the servers each value that the user changed. Returns a name among them."""
         flags = self.changed()
         if not any(flags):
             return None
-        edited, pulled = flatten(_pick(self.parameters, flags)), flatten(_pick(self._views, flags))
+        edited, pulled = flatten(_pick(self.parameters, flags)), self._pulled_of(flags)
         if problem := self.find_nonfinite(flags, edited):
             raise FleetError(f"after an edit, {problem}. Nothing was sent. Give it finite values.")
         # The servers keep their own value under a NaN, so other workers' updates there survive.
@@ -141,15 +159,14 @@ class DenseGroup:
 
     def download(self) -> bool:
         """Adopts the servers' values, unseen by autograd. Returns whether any differed."""
-        self._pulled.copy_(self.read(0))
+        self._pulled = self.read(0)
         differed = any(self.changed())
         for parameter, view in zip(self.parameters, self._views, strict=True):
             parameter.data.copy_(view)
         return differed
 
     def read(self, column: int) -> Tensor:
-        replies = self.call("read_dense", column=column)
-        return torch.cat([torch.from_numpy(reply["values"]) for reply in replies])
+        return join([reply["values"] for reply in self.call("read_dense", column=column)])
 
     def write(self, column: int, flags: bytes, flat: Tensor, *, initial: bool = False) -> None:
         common = {"key": self.key, "column": column, "flags": flags, "initial": initial}
@@ -161,9 +178,16 @@ class DenseGroup:
 
 
 def flatten(tensors: Sequence[Tensor]) -> Tensor:
-    with torch.no_grad():
-        pieces = [tensor.reshape(-1) for tensor in tensors]
-        return torch.cat(pieces) if pieces else torch.empty(0, dtype=torch.float32, device="cpu")
+    """The tensors end to end. It shares memory with the tensor if there is only one."""
+    if not tensors:
+        return torch.empty(0, dtype=torch.float32, device="cpu")
+    flat: Tensor = _flatten_dense_tensors(tensors)
+    return flat.detach() if flat.requires_grad else flat
+
+
+def join(parts: Sequence[NDArray[np.float32]]) -> Tensor:
+    """The servers' arrays end to end. One server's is not copied."""
+    return torch.from_numpy(parts[0] if len(parts) == 1 else np.concatenate(parts))
 
 
 def _pick(tensors: Sequence[Tensor], flags: bytes) -> list[Tensor]:

@@ -93,7 +93,7 @@ class _TableModule(nn.Module):
                 f"{[*ids.shape, table.dim]}."
             )
         ids, rows = ids.reshape(-1), rows.reshape(-1, table.dim)
-        if (bad := int(ops.first_nonfinite(rows))) >= 0:
+        if (bad := ops.first_nonfinite(rows)) is not None:
             raise FleetError(
                 f"the row for {name_id(int(ids[bad // table.dim]))} of {table.label} is not "
                 "finite. Nothing was assigned. Mend that row or leave it out."

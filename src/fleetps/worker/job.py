@@ -35,7 +35,7 @@ class Job:
         self.strategy = strategy  # For optimizers that are given none, and calls outside any.
         self.is_server = place.role is Role.SERVER
         self.server_num = place.server_num
-        self.stopped = False
+        self.stopped = self._has_joined = False
         self.pipelines: list[Pipeline] = []  # One for each distributed optimizer, in order.
         self.windows: list[Window] = []  # One for each running `fleet.prefetch`.
         self.min_seq = 0  # Rows pulled by an earlier request are too old to use.
@@ -75,7 +75,10 @@ class Job:
         return self._client
 
     def await_join(self, timeout_s: float | None = None) -> None:
-        self.client.wait(self._joining, timeout_s or self.strategy.timeout_s)
+        client = self.client
+        if not self._has_joined:
+            client.wait(self._joining, timeout_s or self.strategy.timeout_s)
+            self._has_joined = True
 
     def call(
         self, op: str, bodies: Message | Sequence[Message], timeout_s: float | None = None

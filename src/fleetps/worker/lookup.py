@@ -31,8 +31,11 @@ def find(table: Table, ids: Tensor, unknown_as_zeros: bool) -> Found:
         if (pull := window.current.get((table, unknown_as_zeros))) is None:
             continue
         unique = pull.unique
-        if pull.ids.numel() == ids.numel() and torch.equal(pull.ids.view(ids.shape), ids):
-            return Found(pull, unique.positions.view(ids.shape), True)
+        if pull.ids.numel() == ids.numel() and ops.equal_prefix([ids], pull.ids):
+            same_shape = unique.positions.shape == ids.shape
+            return Found(
+                pull, unique.positions if same_shape else unique.positions.view(ids.shape), True
+            )
         positions = ops.locate(unique.slots, unique.ids, ids)
         if ids.numel() == 0 or positions.min() >= 0:
             return Found(pull, positions, False)
@@ -109,9 +112,9 @@ class _Gather(torch.autograd.Function):
         return ops.gather(read.pull.rows(), read.positions)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
         ids, positions = ctx.saved_tensors
+        gradient = gradient.detach() if gradient.requires_grad else gradient
         ctx.table.gradient.stash(
             Part(ids, positions, ctx.counts, lambda sums, at: ops.add_gathered_(sums, gradient, at))
         )

@@ -3,8 +3,10 @@
 import copy
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fleetps.errors import ConfigurationError, FleetError
 from fleetps.strategy import DistributedStrategy, check_available
@@ -83,16 +85,35 @@ class DistributedOptimizer(Optimizer):
                 loss.backward()
             self.step()
         finally:
-            self.zero_grad()
+            for group in self._inner.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
 
     def step(self, closure: Closure | None = None) -> Any:
         """Pushes the gradients and pulls fresh values. Returns what `closure` does."""
+        hooks = (
+            self._optimizer_step_pre_hooks
+            or self._optimizer_step_post_hooks
+            or _global_optimizer_pre_hooks
+            or _global_optimizer_post_hooks
+        )
+        if hooks or torch.autograd._profiler_enabled():
+            return self._observed_step(closure)
+        return self._step(closure)
+
+    # torch would wrap `step` in its hooks and a profiler range, which costs 2% of a fast step
+    # even when nobody looks. So it is told that it has, and its wrapper runs only when someone does.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Closure | None) -> Any:
         vars(self._inner)["_opt_called"] = True  # For a scheduler that was built on the inner one.
         if self._stepper is None:
             return None
         # GradScaler sets these two around its call.
         found_inf, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
         return self._stepper.step(closure, bool(found_inf), scale)
+
+    _observed_step = Optimizer.profile_hook_step(_step)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)

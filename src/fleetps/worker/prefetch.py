@@ -79,11 +79,13 @@ def _plan(lookups: Lookups) -> _Pulls:
         if isinstance(module, SparseEmbedding | SparseEmbeddingBag | Rewritten):
             source = module._source()
             parts = ids if isinstance(ids, Sequence) else [ids]
-            wanted.setdefault(source, []).extend(
-                as_ids(p, source[0].label).reshape(-1) for p in parts
-            )
+            wanted.setdefault(source, []).extend(as_ids(p, source[0].label) for p in parts)
         elif not isinstance(module, Stock):  # Its rows are local, so there is nothing to pull.
             kind = type(module).__name__ if isinstance(module, nn.Module) else repr(module)
             raise ConfigurationError(f"prefetch's lookups has {kind} as a key. Use the embedding.")
-    # `cat` copies, so a later change to a batch cannot pass for the ids that were pulled.
-    return {key: Pull(key[0], torch.cat(parts), key[1]) for key, parts in wanted.items() if parts}
+    return {key: Pull(key[0], _join(parts), key[1]) for key, parts in wanted.items() if parts}
+
+
+def _join(parts: list[Tensor]) -> Tensor:
+    """Always a copy, so that a later change to a batch cannot pass for the ids that were pulled."""
+    return parts[0].clone() if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])

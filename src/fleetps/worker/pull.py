@@ -7,8 +7,9 @@ from torch import Tensor
 from fleetps import ops
 from fleetps.wire.codec import Message
 from fleetps.worker.client import Ticket
+from fleetps.worker.dense import join
 from fleetps.worker.job import Job
-from fleetps.worker.table import Table, join_rows
+from fleetps.worker.table import Table
 
 
 class Pull:
@@ -35,7 +36,7 @@ class Pull:
             assert self._carrier is not None
             ticket, place = self._carrier
             replies = job.client.wait(ticket, table.timeout_s or job.strategy.timeout_s)
-            self._rows = join_rows([reply["rows"][place] for reply in replies], table.dim)
+            self._rows = join([reply["rows"][place] for reply in replies]).view(-1, table.dim)
         return self._rows
 
 

@@ -30,7 +30,7 @@ class Push:
             if problem := group.find_nonfinite(flags, flat):
                 return problem
         for table, _, routed, sums in self.rows:
-            if (bad := int(ops.first_nonfinite(sums))) >= 0:
+            if (bad := ops.first_nonfinite(sums)) is not None:
                 row, column = divmod(bad, table.dim)
                 where = f"{name_id(int(routed.ids[row]))}, column {column}"
                 return f"{table.label} has {sums[row, column].item()} at {where}"

@@ -89,11 +89,10 @@ class RowGradient:
 
     def _visit(self, gradient: Tensor | None) -> tuple[None]:
         parts = self._parts.pop(torch._C._current_graph_task_id(), [])
-        with torch.no_grad():
-            if gradient is not None:
-                parts.append(self._foreign(gradient))
-            if parts:
-                self._publish(self._held() + parts)
+        if gradient is not None:
+            parts.append(self._foreign(gradient.detach()))
+        if parts:
+            self._publish(self._held() + parts)
         return (None,)
 
     def _foreign(self, gradient: Tensor) -> Part:
@@ -111,7 +110,7 @@ class RowGradient:
 
     def _is_current(self, sums: Tensor) -> bool:
         """False once `zero_grad(set_to_none=False)` has cleared it: those ids are past."""
-        if len(sums) != len(self._routed.ids):
+        if sums.shape[0] != self._routed.ids.shape[0]:
             raise FleetError(f"the .grad of {self._table.label} was resized. Change it in place.")
         return sums._version == self._version or bool(sums[:1].any() or sums.any())
 
@@ -130,11 +129,11 @@ class RowGradient:
         else:
             routed, places = self._merge(parts)
         placeholder = self._table.placeholder
-        sums = placeholder.new_zeros((len(routed.ids), self._table.dim))
+        sums = placeholder.new_zeros((routed.ids.shape[0], self._table.dim))
         for part, positions in zip(parts, places, strict=True):
             part.add(sums, positions)
         # torch checks a gradient's shape when `.grad` is set, but not when its `.data` is.
-        placeholder.grad = self._sums = sums.new_empty(()).expand(placeholder.shape)
+        placeholder.grad = self._sums = sums.new_empty_strided(placeholder.shape, (0, 0))
         self._sums.data = sums
         self._routed, self._version = routed, self._sums._version
 

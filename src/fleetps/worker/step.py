@@ -1,6 +1,7 @@
 """What a step pushes: the gradients, the change that a local optimizer made, or nothing."""
 
 import logging
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -19,14 +20,25 @@ log = logging.getLogger(__name__)
 Closure = Callable[[], Any]
 
 
+def _refuse_direct_step(optimizer: Optimizer, closure: Closure | None = None) -> None:
+    raise FleetError(
+        f"step() was called on the {type(optimizer).__name__} that distributed_optimizer wrapped, "
+        "and would bypass the servers. Step the optimizer that it returned."
+    )
+
+
+# A scheduler that was built on the inner optimizer warns unless it finds its mark on `step`.
+_refuse_direct_step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
+
+
 class Stepper:
     def __init__(self, pipeline: Pipeline) -> None:
         self.pipeline = pipeline
         self.skipped = 0
         self._count = 0
         self._worker = pipeline.job.place.index
-        self._stepping_here = False
-        pipeline.optimizer.register_step_pre_hook(self._refuse_direct_step)
+        self._inner_step = pipeline.optimizer.step
+        vars(pipeline.optimizer)["step"] = types.MethodType(_refuse_direct_step, pipeline.optimizer)
 
     def step(self, closure: Closure | None, scaler_skips: bool, scale: Tensor | None) -> Any:
         """A step that drops its gradient still pulls, and so keeps up with the other workers."""
@@ -100,25 +112,16 @@ class Stepper:
 
         pipeline.send_edits()
         try:
-            self._stepping_here = True
             if closure:
-                loss = pipeline.optimizer.step(checked_closure)
+                loss = self._inner_step(checked_closure)
             else:
                 loss = checked_closure()
-                pipeline.optimizer.step()
+                self._inner_step()
             push = Push([(group, *group.changes()) for group in pipeline.dense])
         finally:
-            self._stepping_here = False
             for group in pipeline.dense:  # Its own change comes back with the others'.
                 group.revert(group.changed())
         return loss, self._checked(push, f"{pipeline.rule.name}'s change to")
-
-    def _refuse_direct_step(self, stepping: Optimizer, *_: Any) -> None:
-        if stepping is self.pipeline.optimizer and not self._stepping_here:
-            raise FleetError(
-                f"step() was called on the {type(stepping).__name__} that distributed_optimizer "
-                "wrapped, and would bypass the servers. Step the optimizer that it returned."
-            )
 
     def _warn_of_untrained_tables(self) -> None:
         job = self.pipeline.job

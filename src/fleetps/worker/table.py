@@ -2,15 +2,14 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from fleetps import ops
 from fleetps.errors import ConfigurationError
 from fleetps.wire.codec import Message
 from fleetps.worker import job as jobs
+from fleetps.worker.dense import join
 from fleetps.worker.row_gradient import RowGradient
 
 _PIECE_FLOATS = 1 << 22  # A bulk transfer goes in requests of this size, so others get a turn.
@@ -33,12 +32,6 @@ def name_id(bits: int) -> str:
     """An id as unsigned, and as signed too where that differs."""
     unsigned = bits % 2**64
     return f"id {unsigned}" if unsigned < 2**63 else f"id {unsigned} ({unsigned - 2**64} as int64)"
-
-
-def join_rows(parts: list[NDArray[np.float32]], dim: int) -> Tensor:
-    """The servers' flat arrays as one matrix. One server's is not copied."""
-    tensors = [torch.from_numpy(part) for part in parts]
-    return (tensors[0] if len(tensors) == 1 else torch.cat(tensors)).view(-1, dim)
 
 
 class Table:
@@ -81,7 +74,7 @@ class Table:
                 for part in unique.ids.split(unique.counts)
             ]
             replies = self.job.call("exchange", bodies, self.timeout_s)
-            rows = join_rows([reply["rows"][0] for reply in replies], self.dim)
+            rows = join([reply["rows"][0] for reply in replies]).view(-1, self.dim)
             target.copy_(ops.gather(rows, unique.positions))
 
     def write(self, ids: Tensor, column: int, values: Tensor) -> None:
@@ -106,5 +99,5 @@ class Table:
             replies = self.call("scan", first=first, last=first + size)
             for reply in replies:
                 if len(reply["ids"]):
-                    yield torch.from_numpy(reply["ids"]), join_rows([reply["rows"]], self.dim)
+                    yield torch.from_numpy(reply["ids"]), join([reply["rows"]]).view(-1, self.dim)
             first, more = first + size, any(reply["more"] for reply in replies)

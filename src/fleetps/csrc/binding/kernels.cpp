@@ -63,7 +63,10 @@ void bind_kernels(py::module_& m) {
                        Address gradients, int64_t stride) {
     add_pooled({sums, count, dim}, {positions, n, offsets, bags, weights, mean}, gradients, stride);
   });
-  def("first_nonfinite", [](Address values, int64_t n) { return first_nonfinite(values, n); });
+  def("finite_prefix", [](Address values, int64_t n) { return finite_prefix(values, n); });
+  def("copy", [](Address to, Address from, size_t bytes) {
+    if (bytes > 0) std::memmove(to, from, bytes);
+  });
   def("differ", [](Address a, Address b, size_t bytes) {
     return bytes > 0 && std::memcmp(a, b, bytes) != 0;
   });

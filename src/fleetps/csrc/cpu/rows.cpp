@@ -100,7 +100,7 @@ void add_pooled(Matrix sums, Bags bags, const float* gradients, int64_t stride) 
   });
 }
 
-int64_t first_nonfinite(const float* values, int64_t n) {
+int64_t finite_prefix(const float* values, int64_t n) {
   return dispatch([=]() -> int64_t {
     constexpr int64_t kTile = 1024;
     for (int64_t start = 0; start < n; start += kTile) {
@@ -111,7 +111,7 @@ int64_t first_nonfinite(const float* values, int64_t n) {
       while (std::isfinite(values[start])) ++start;
       return start;
     }
-    return -1;
+    return n;
   });
 }
 

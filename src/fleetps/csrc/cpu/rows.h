@@ -37,7 +37,7 @@ void pool(Matrix rows, Bags bags, float* out);
 void add_gathered(Matrix sums, const int32_t* positions, StridedRows gradients);
 void add_pooled(Matrix sums, Bags bags, const float* gradients, int64_t stride);
 
-// The index of the first NaN or infinity, or -1.
-int64_t first_nonfinite(const float* values, int64_t n);
+// How many values come before the first NaN or infinity.
+int64_t finite_prefix(const float* values, int64_t n);
 
 }  // namespace fleetps

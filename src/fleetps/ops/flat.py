@@ -1,0 +1,51 @@
+"""Checks and copies over flat values. A check returns a count, which is cheaper than a tensor."""
+
+import torch
+from torch import Tensor
+
+from fleetps import _native
+from fleetps.ops.library import op, plain, unknown_size
+
+
+@op("finite_prefix(Tensor values) -> SymInt", lambda values: unknown_size())
+def finite_prefix(values: Tensor) -> int:
+    """How many values come before the first NaN or infinity: all of them, if there is none."""
+    values = plain(values, "values", torch.float32)
+    return _native.finite_prefix(values.data_ptr(), values.numel())
+
+
+@op("equal_prefix(Tensor[] tensors, Tensor flat) -> SymInt", lambda tensors, flat: unknown_size())
+def equal_prefix(tensors: list[Tensor], flat: Tensor) -> int:
+    """How many tensors come before the first whose bits differ from its stretch of `flat`."""
+    flat = plain(flat, "flat", flat.dtype)
+    address, end = flat.data_ptr(), flat.data_ptr() + flat.nbytes
+    for index, tensor in enumerate(tensors):
+        tensor = plain(tensor, "each tensor", flat.dtype)
+        nbytes = tensor.nbytes
+        if address + nbytes > end or _native.differ(tensor.data_ptr(), address, nbytes):
+            return index
+        address += nbytes
+    return len(tensors)
+
+
+@op("unflatten_(Tensor(a!)[] tensors, Tensor flat) -> ()", lambda tensors, flat: None)
+def unflatten_(tensors: list[Tensor], flat: Tensor) -> None:
+    """Copies its stretch of `flat` into each tensor. Autograd sees an in-place change."""
+    flat, start = plain(flat, "flat", torch.float32, 1), 0
+    address, size = flat.data_ptr(), flat.numel()
+    torch.autograd.graph.increment_version(tensors)
+    for tensor in tensors:
+        stop = start + tensor.numel()
+        if stop > size or tensor.dtype is not torch.float32:
+            raise ValueError("the tensors must be float32, and together no longer than flat")
+        if tensor.is_contiguous():
+            _native.copy(tensor.data_ptr(), address + 4 * start, 4 * (stop - start))
+        else:
+            tensor.data.copy_(flat[start:stop].view(tensor.shape))
+        start = stop
+
+
+def first_nonfinite(values: Tensor) -> int | None:
+    """The flat index of the first NaN or infinity, if there is one."""
+    index = finite_prefix(values)
+    return index if index < values.numel() else None
