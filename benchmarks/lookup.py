@@ -45,21 +45,28 @@ def run(rounds: int) -> None:
     fleet.init(servers=1)
     gradient = torch.randn(BATCH, SLOTS, DIM)
     stock = nn.Embedding(SLOTS * ROWS_A_SLOT, DIM, sparse=True)
-    ours, native = fleetps.SparseEmbedding("lookup", DIM), _native.SparseTable(DIM, scale=0.01)
+    every_id, weights = torch.arange(len(stock.weight)), stock.weight.detach()
+    module = fleetps.SparseEmbedding("lookup", DIM)
     waiting = fleet.distributed_optimizer(
-        torch.optim.Adam(ours.parameters(), LR), fleet.DistributedStrategy(max_pending=0)
+        torch.optim.Adam(module.parameters(), LR), fleet.DistributedStrategy(max_pending=0)
     )
+    module.assign(every_id, weights)
+    filled = _native.SparseTable(DIM)
+    filled.write(every_id.numpy(), 0, weights.numpy())
+    sparse_adam = torch.optim.SparseAdam(stock.parameters(), LR)
     contenders = {
-        "nn.Embedding and SparseAdam": through_autograd(
-            stock, torch.optim.SparseAdam(stock.parameters(), LR), gradient
+        "nn.Embedding and SparseAdam": through_autograd(stock, sparse_adam, gradient),
+        "fleetps's kernels, the same rows": kernels(filled, gradient),
+        "fleetps's kernels, table grows from empty": kernels(
+            _native.SparseTable(DIM, scale=0.01), gradient
         ),
-        "fleetps's kernels alone": kernels(native, gradient),
-        "SparseEmbedding, embedded server, max_pending=0": through_autograd(
-            ours, waiting, gradient
+        "SparseEmbedding, same rows, waiting for a server": through_autograd(
+            module, waiting, gradient
         ),
     }
-    times = race(contenders, rounds, STEPS, rows_a_slot=ROWS_A_SLOT)
-    if not len(native) == ours.num_rows() > 0:
-        raise SystemExit("the tables did not get the same rows, so the figures mean nothing")
+    times = race(contenders, rounds, STEPS, ROWS_A_SLOT)
+    # All three began alike and had the same gradients, so they must end alike.
+    for rows in (module(every_id), torch.from_numpy(filled.read(every_id.numpy(), 0, True))):
+        torch.testing.assert_close(rows, weights, rtol=0, atol=1e-3)
     fleet.stop_worker()
     report("Lookup and Adam update", times)

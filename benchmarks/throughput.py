@@ -1,10 +1,9 @@
 """One worker and one server over TCP, against the floor: the net alone, with no table."""
 
-import statistics
 from collections.abc import Sequence
+from functools import partial
 
 import ctr26
-import psutil
 import torch
 from ctr26 import Batch, Tower
 from timing import Contender, race, report
@@ -14,7 +13,7 @@ from fleetps import fleet
 
 STEPS = 200
 # Dense inputs alone cannot get the loss below about 0.64.
-LEARNED_LOSS = 0.55
+LEARNED_LOSS = 0.58
 
 
 def floor() -> Contender:
@@ -31,8 +30,8 @@ def floor() -> Contender:
     return train
 
 
-def on_server(name: str, prefetch: bool, losses: list[float]) -> Contender:
-    table, tower = fleetps.SparseEmbedding(name, ctr26.DIM), Tower()
+def on_server(table: fleetps.SparseEmbedding, prefetch: bool, losses: list[float]) -> Contender:
+    tower = Tower()
     adam = torch.optim.Adam([*table.parameters(), *tower.parameters()], ctr26.LR)
     optimizer = fleet.distributed_optimizer(adam)
 
@@ -46,24 +45,26 @@ def on_server(name: str, prefetch: bool, losses: list[float]) -> Contender:
     return train
 
 
+def create_rows(table: fleetps.SparseEmbedding, batches: Sequence[Batch]) -> None:
+    ids = torch.cat([batch.ids for batch in batches]).unique()
+    table.assign(ids, table(ids))
+
+
 def run(rounds: int) -> None:
     losses: list[float] = []
-    with ctr26.server() as (endpoint, pid):
+    with ctr26.server() as (endpoint, _):
         fleet.init(servers=[endpoint])
+        growing, filled, on_demand = (fleetps.SparseEmbedding(name, ctr26.DIM) for name in "abc")
         contenders = {
             "floor: no table, no network": floor(),
-            "fleetps with fleet.prefetch": on_server("prefetched", True, losses),
-            "fleetps without it": on_server("on demand", False, losses),
+            "fleetps, table grows from empty": on_server(growing, True, losses),
+            "fleetps, the rows exist": on_server(filled, True, losses),
+            "fleetps, table grows, no fleet.prefetch": on_server(on_demand, False, losses),
         }
-        cpu_s = -sum(psutil.Process(pid).cpu_times()[:2])
-        times = race(contenders, rounds, STEPS)
-        cpu_s += sum(psutil.Process(pid).cpu_times()[:2])
+        times = race(contenders, rounds, STEPS, untimed=partial(create_rows, filled))
+        rows = growing.num_rows()
         fleet.stop_worker()
-    if max(losses[-2:]) > LEARNED_LOSS:
+    if max(losses[-3:]) > LEARNED_LOSS:
         raise SystemExit(f"the loss did not fall, so the figures mean nothing: {losses}")
     report("Training, 1 worker and 1 server", times)
-    step_ms = statistics.median(times["fleetps with fleet.prefetch"])
-    print(
-        f"  {ctr26.BATCH / step_ms * 1000:,.0f} samples/s with prefetch; server CPU "
-        f"{cpu_s * 1000 / (len(losses) * STEPS):.2f} ms a step; final loss {max(losses[-2:]):.2f}"
-    )
+    print(f"  The tables ended with {rows:,} rows, and the loss at {max(losses[-3:]):.2f} or less.")

@@ -4,18 +4,24 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 
-from ctr26 import Batch, make_batches
+from ctr26 import IDS_A_SLOT, Batch, make_batches
 
 Contender = Callable[[Sequence[Batch]], None]
 
 
 def race(
-    contenders: dict[str, Contender], rounds: int, steps: int, **workload: int
+    contenders: dict[str, Contender],
+    rounds: int,
+    steps: int,
+    rows_a_slot: int = IDS_A_SLOT,
+    untimed: Contender | None = None,
 ) -> dict[str, list[float]]:
     """Each contender's milliseconds a step in each round, after one round of warming up."""
     times: dict[str, list[float]] = {name: [] for name in contenders}
     for number in range(rounds + 1):
-        batches = make_batches(steps, seed=number, **workload)
+        batches = make_batches(steps, number, rows_a_slot)
+        if untimed:
+            untimed(batches)
         for name in list(contenders)[:: 1 if number % 2 else -1]:
             start = time.perf_counter()
             contenders[name](batches)

@@ -74,7 +74,8 @@ class Shard:
                 "must make the same calls, or call fleet.stop_worker()."
             )
             outgoing += self._release(worker, error_reply(error))
-        return outgoing + [(peer, {}) for peer in self.roster.due_probes(now)]
+        told = {peer for peer, _ in outgoing}
+        return outgoing + [(peer, {}) for peer in self.roster.due_probes(now) if peer not in told]
 
     def _answer(self, peer: bytes, request: Message, now: float) -> Message | None:
         """The reply, or None if the request is parked."""

@@ -1,0 +1,145 @@
+"""Each worker kernel against a few lines of torch, on both processor paths."""
+
+import math
+import platform
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, given, settings
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from fleetps import _native, ops
+
+DIMS = [1, 7, 8, 16, 32, 33, 128]
+any_id = st.one_of(st.integers(-3, 3), st.integers(-(2**63), 2**63 - 1))
+
+
+def test_the_vector_path_is_chosen_where_the_processor_has_it():
+    flags = Path("/proc/cpuinfo").read_text().split()
+    has_it = platform.machine() == "x86_64" and "avx2" in flags and "fma" in flags
+    assert _native.cpu_path() == ("avx2" if has_it else "scalar")
+
+
+@given(st.lists(any_id, max_size=200), st.integers(1, 7))
+def test_unique_finds_each_id_once_and_routes_it_by_the_id_alone(values, servers):
+    ids = torch.tensor(values, dtype=torch.int64)
+    unique = ops.unique(ids, servers)
+    assert sorted(unique.ids.tolist()) == sorted(set(values))
+    assert torch.equal(unique.ids[unique.positions], ids)
+    for server, owned in enumerate(unique.ids.split(unique.counts)):
+        assert ops.unique(owned.flip(0), servers).counts[server] == len(owned)
+
+
+@given(st.lists(any_id, max_size=50), st.lists(any_id, max_size=50), st.integers(1, 3))
+def test_locate_gives_positions_or_minus_one(known, asked, servers):
+    unique = ops.unique(torch.tensor(known, dtype=torch.int64), servers)
+    places = {value: place for place, value in enumerate(unique.ids.tolist())}
+    found = ops.locate(unique.slots, unique.ids, torch.tensor(asked + known, dtype=torch.int64))
+    assert found.tolist() == [places.get(value, -1) for value in asked + known]
+
+
+@pytest.mark.parametrize("stride", [1, 6, 2**32, 2**48])
+def test_ids_with_a_pattern_spread_evenly_over_servers(stride):
+    counts = torch.tensor(ops.unique(torch.arange(30_000) * stride, 6).counts)
+    assert ((counts - 5000) ** 2 / 5000).sum() < 20.5  # Chi-square, 5 degrees, p = 0.001.
+
+
+@pytest.mark.parametrize("dim", DIMS)
+@pytest.mark.parametrize("shape", [(), (0,), (9,), (4, 5), (2, 0), (2, 3, 4)])
+def test_gather_and_its_gradient(cpu_path, dim, shape):
+    rows = torch.randn(6, dim, requires_grad=True)
+    positions = torch.randint(-1, 6, shape, dtype=torch.int32)
+    expected = functional.pad(rows, (0, 0, 0, 1))[positions.long()]
+    assert torch.equal(ops.gather(rows.detach(), positions), expected)
+
+    gradient = torch.randn(*shape, dim + 3)[..., :dim]  # A slice, as `cat` hands back.
+    expected.backward(gradient)
+    sums = torch.ones(6, dim)
+    ops.add_gathered_(sums, gradient, positions)
+    torch.testing.assert_close(sums, rows.grad + 1)
+
+
+@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
+@given(
+    st.lists(st.integers(0, 5), min_size=1, max_size=6),
+    st.sampled_from(DIMS),
+    st.sampled_from(["sum", "mean", "weighted"]),
+)
+def test_pool_and_its_gradient(cpu_path, lengths, dim, kind):
+    rows, mean = torch.randn(6, dim, requires_grad=True), kind == "mean"
+    offsets = torch.tensor([0, *lengths]).cumsum(0)
+    positions = torch.randint(-1, 6, (sum(lengths),), dtype=torch.int32)
+    weights = torch.randn(sum(lengths)) if kind == "weighted" else None
+    expected = functional.embedding_bag(
+        positions.long() + 1, functional.pad(rows, (0, 0, 1, 0)), offsets[:-1],
+        mode="mean" if mean else "sum", per_sample_weights=weights, padding_idx=0,
+    )  # fmt: skip
+    torch.testing.assert_close(ops.pool(rows.detach(), positions, offsets, weights, mean), expected)
+
+    gradient, sums = torch.randn(dim, len(lengths)).t(), torch.zeros(6, dim)
+    expected.backward(gradient)
+    ops.add_pooled_(sums, gradient, positions, offsets, weights, mean)
+    torch.testing.assert_close(sums, rows.grad)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf, -math.inf])
+@pytest.mark.parametrize("at", [0, 7, 1023, 1024, 2998])
+def test_the_first_nonfinite_value_is_found(cpu_path, bad, at):
+    values = torch.full((3000,), torch.finfo().max)
+    assert ops.first_nonfinite(values) is None
+    values[at] = values[-1] = bad
+    assert ops.first_nonfinite(values) == at
+
+
+def test_unflatten_fills_tensors_of_any_layout_and_equal_prefix_sees_a_change():
+    tensors, flat = [torch.zeros(2, 3).t(), torch.zeros(0), torch.zeros(4)], torch.arange(10.0)
+    versions = [tensor._version for tensor in tensors]
+    ops.unflatten_(tensors, flat)
+    assert torch.equal(torch.cat([tensor.flatten() for tensor in tensors]), flat)
+    assert all(t._version > before for t, before in zip(tensors, versions, strict=True))
+    assert ops.equal_prefix(tensors, flat) == 3
+    tensors[2][3] = 0
+    assert ops.equal_prefix(tensors, flat) == 2
+
+
+def test_kernels_refuse_what_would_read_or_write_out_of_bounds():
+    rows, positions = torch.zeros(2, 4), torch.tensor([0, 2], dtype=torch.int32)
+    with pytest.raises(IndexError, match="past the last row"):
+        ops.gather(rows, positions)
+    with pytest.raises(IndexError, match="past the last row"):
+        ops.add_gathered_(rows, torch.zeros(2, 4), positions)
+    for offsets in ([0, 3], [1, 2], [0, 2, 1]):
+        with pytest.raises(IndexError, match="offsets"):
+            ops.pool(rows, positions // 2, torch.tensor(offsets), None, False)
+    with pytest.raises(ValueError, match="int32"):
+        ops.gather(rows, positions.long())
+    with pytest.raises(ValueError, match="gradients must be"):
+        ops.add_gathered_(rows, torch.zeros(2, 3), positions)
+    with pytest.raises(ValueError, match="no longer than flat"):
+        ops.unflatten_([rows], torch.zeros(7))
+
+
+def opcheck_samples():
+    ids, rows = torch.tensor([[5, -1, 5], [2**62, 9, 9]]), torch.randn(4, 3)
+    unique = ops.unique(ids, 2)
+    bags = unique.positions.flatten(), torch.tensor([0, 2, 2, 6])
+    return {
+        "unique": [(ids, 1), (ids.t(), 3)],
+        "locate": [(unique.slots, unique.ids, ids + 4)],
+        "gather": [(rows, unique.positions)],
+        "pool": [(rows, *bags, None, True), (rows, *bags, torch.randn(6), False)],
+        "add_gathered_": [(rows, torch.randn(2, 3, 3), unique.positions)],
+        "add_pooled_": [(rows, torch.randn(3, 3), *bags, torch.randn(6), False)],
+        "finite_prefix": [(rows,)],
+        "equal_prefix": [([rows[:1], rows[1:]], rows.flatten().clone())],
+        "unflatten_": [([torch.zeros(2, 2), torch.zeros(3)], torch.randn(7))],
+    }
+
+
+@pytest.mark.parametrize("name", list(torch.ops.fleetps))
+def test_every_registered_op_passes_opcheck(name):
+    for arguments in opcheck_samples()[name]:
+        results = torch.library.opcheck(getattr(torch.ops.fleetps, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}

@@ -1,0 +1,180 @@
+"""Stock sparse embeddings under a distributed optimizer."""
+
+import copy
+
+import pytest
+import torch
+from support import Net, assert_same, batches, exact, plain_step
+from torch import nn, optim
+from torch.nn import functional
+
+from fleetps import ConfigurationError, FleetError, fleet
+
+pytestmark = pytest.mark.usefixtures("servers")
+
+
+class Scaled(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids) * 3
+
+
+class Tied(nn.Module):
+    """One weight behind three modules, which differ in class and in padding."""
+
+    def __init__(self):
+        super().__init__()
+        self.plain = nn.Embedding(Net.ROWS, 4, padding_idx=-1, sparse=True)
+        self.scaled = Scaled(Net.ROWS, 4, sparse=True)
+        self.bag = nn.EmbeddingBag(Net.ROWS, 4, mode="mean", padding_idx=5, sparse=True)
+        self.plain.weight = self.bag.weight = self.scaled.weight  # The padding row is not zero.
+        self.out = nn.Linear(4, 1)
+
+    def forward(self, batch):
+        ids, targets = batch
+        padded = functional.pad(ids, (0, 1), value=Net.ROWS - 1)
+        pooled = self.plain(padded).sum(1) + self.scaled(ids[:, 0]) + self.bag(ids // 4)
+        return (self.out(pooled.tanh()).squeeze(1) - targets).square().mean()
+
+
+def wrap(model):
+    return fleet.distributed_optimizer(optim.SGD(model.parameters(), lr=0.1), exact())
+
+
+@pytest.mark.parametrize("build", [Net, Tied])
+@pytest.mark.parametrize("backward_first", [False, True])
+def test_the_reported_lines_work_with_a_loss_from_before_wrapping(build, backward_first):
+    model, (first, *rest) = build(), batches(5)
+    oracle = copy.deepcopy(model)
+    total_loss = model(first) + model(rest[0])
+    if backward_first:
+        total_loss.backward()
+
+    strategy = fleet.DistributeTranspilerConfig()
+    strategy.sync_mode = False
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+    optimizer = fleet.distributed_optimizer(optimizer, strategy)
+    optimizer.minimize(0 * model.out.bias.sum() if backward_first else total_loss)
+
+    table, *dense = oracle.parameters()
+    references = optim.SparseAdam([table], lr=1e-2), optim.Adam(dense, lr=1e-2)
+    plain_step(oracle(first) + oracle(rest[0]), *references)
+    for batch in rest:
+        fleet.barrier_worker()
+        optimizer.minimize(model(batch))
+        plain_step(oracle(batch), *references)
+    fleet.stop_worker()
+    assert_same(model, oracle)
+
+
+def test_the_weight_is_a_copy_that_state_dict_and_stop_worker_refresh():
+    model = Tied()
+    oracle, classes = copy.deepcopy(model), [type(module) for module in model.modules()]
+    optimizer, reference = wrap(model), optim.SGD(oracle.parameters(), lr=0.1)
+    for refresh, batch in zip((model.state_dict, fleet.stop_worker), batches(2), strict=True):
+        optimizer.minimize(model(batch))
+        plain_step(oracle(batch), reference)
+        assert not torch.allclose(model.bag.weight, oracle.bag.weight)
+        refresh()
+        torch.testing.assert_close(model.bag.weight, oracle.bag.weight)
+    assert [type(module) for module in model.modules()] == classes
+    model(batch).backward()
+    assert model.bag.weight.grad.is_sparse
+
+
+def test_a_deep_copy_is_a_stock_model_with_the_trained_rows():
+    model, (batch,) = Tied(), batches(1)
+    wrap(model).minimize(model(batch))
+    twin, loss = copy.deepcopy(model), model(batch)
+    fleet.stop_worker()
+    assert (type(twin.scaled), type(twin.bag)) == (Scaled, nn.EmbeddingBag)
+    assert twin.plain.weight is twin.bag.weight
+    torch.testing.assert_close(twin(batch), loss)
+
+
+@pytest.mark.parametrize("stock", [nn.Embedding, nn.EmbeddingBag])
+@pytest.mark.parametrize("bad", [-1, 10, 2**40])
+def test_an_id_out_of_range_raises_as_torch_does(stock, bad):
+    module, ids = stock(10, 2, sparse=True), torch.tensor([[1, bad]])
+    with pytest.raises((IndexError, RuntimeError)) as torchs:
+        module(ids)
+    wrap(module)
+    with pytest.raises(torchs.type, match=f"id {bad} is outside the 10 rows of 'weight'") as ours:
+        module(ids)
+    assert str(torchs.value) in str(ours.value)
+
+
+def test_an_empty_batch_and_small_integer_types():
+    module = nn.Embedding(10, 2, sparse=True)
+    before, optimizer = module.weight.detach().clone(), wrap(module)
+    optimizer.minimize(module(torch.empty(0, 3, dtype=torch.int32)).sum())
+    assert torch.equal(module(torch.arange(10, dtype=torch.uint8)), before)
+
+
+@pytest.mark.parametrize(
+    ("last", "cause"),
+    [
+        (lambda: nn.Embedding(5, 2, max_norm=1.0, sparse=True), "'1.weight' has max_norm"),
+        (lambda: nn.EmbeddingBag(5, 2, mode="max", sparse=True), "'1.weight' has mode='max'"),
+        (lambda: nn.Linear(2, 2).double(), "'1.weight' is torch.float64"),
+        (lambda: nn.LazyLinear(2), "'1.weight' has no shape yet"),
+    ],
+)
+def test_a_refusal_leaves_the_model_untouched(last, cause):
+    model = nn.Sequential(nn.Embedding(5, 2, sparse=True), last())
+    with pytest.raises(ConfigurationError, match=cause):
+        wrap(model)
+    assert type(model[0]) is nn.Embedding
+    model[0](torch.tensor([1])).sum().backward()
+    assert model[0].weight.grad.is_sparse
+
+
+def test_a_dense_gradient_on_a_rewritten_weight_is_an_error():
+    model = Net()
+    with pytest.raises(FleetError, match=r"'table.weight' got a dense gradient.*tied output"):
+        wrap(model).minimize(model(batches(1)[0]) + model.table.weight.square().sum())
+
+
+def test_a_lookup_that_bypasses_the_module_is_an_error():
+    model = Net()
+    optimizer = wrap(model)
+    optimizer.minimize(model(batches(1)[0]))
+    stale = functional.embedding(torch.tensor([1]), model.table.weight, sparse=True)
+    with pytest.raises(FleetError, match=r"'table.weight' got a sparse gradient"):
+        optimizer.minimize(stale.sum())
+
+
+def test_a_sparse_gradient_that_no_module_claims_is_an_error():
+    model = nn.ParameterDict({"rows": nn.Parameter(torch.zeros(5, 2))})
+    loss = functional.embedding(torch.tensor([1]), model["rows"], sparse=True).sum()
+    with pytest.raises(FleetError, match="'rows' has a sparse gradient, but is not the weight"):
+        wrap(model).minimize(loss)
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda table: nn.init.zeros_(table.weight),
+        lambda table: table.weight.data[3].add_(1),
+        lambda table: table.double(),
+    ],
+)
+def test_an_edit_to_the_copy_is_an_error_that_names_load_state_dict(edit):
+    model = Net()
+    wrap(model).minimize(model(batches(1)[0]))
+    edit(model.table)
+    with pytest.raises(FleetError, match=r"'table.weight' was edited.*load_state_dict"):
+        model.state_dict()
+
+
+def test_a_dense_parameter_cast_after_wrapping_is_an_error():
+    model = nn.Linear(2, 1)
+    optimizer = wrap(model)
+    with pytest.raises(ConfigurationError, match=r"'weight' became torch.float64"):
+        optimizer.minimize(model.double()(torch.ones(2).double()).sum())
+
+
+def test_a_parameter_cannot_have_two_distributed_optimizers():
+    model = Net()
+    wrap(model)
+    with pytest.raises(ConfigurationError, match="already belongs to another"):
+        wrap(model)
