@@ -50,8 +50,9 @@ def test_a_damaged_message_decodes_or_is_refused(data):
 def test_the_servers_runs_cover_exactly_the_flagged_parameters(parameters, servers):
     sizes, flags = zip(*parameters, strict=True)
     layouts = [DenseLayout(sizes, index, servers) for index in range(servers)]
-    covered = [
-        i for l in layouts for run in l.runs(bytes(flags)) for i in range(l.start, l.stop)[run]
-    ]
+    covered = []
+    for layout in layouts:
+        for run in layout.runs(bytes(flags)):
+            covered += range(layout.start, layout.stop)[run]
     assert covered == np.flatnonzero(np.repeat(flags, sizes)).tolist()
     assert np.ptp([layout.stop - layout.start for layout in layouts]) <= 1

@@ -101,8 +101,8 @@ class DistributedOptimizer(Optimizer):
             return self._observed_step(closure)
         return self._step(closure)
 
-    # torch would wrap `step` in its hooks and a profiler range, which costs 2% of a fast step
-    # even when nobody looks. So it is told that it has, and its wrapper runs only when someone does.
+    # torch's wrapper, with its hooks and profiler range, costs 2% of a fast step even when nobody
+    # looks. This mark keeps it off `step`, which calls it only when someone does.
     step.hooked = True  # type: ignore[attr-defined]
 
     def _step(self, closure: Closure | None) -> Any:
