@@ -76,9 +76,12 @@ def read_csv(path: Path, columns: list[str], numbers: list[str]) -> pd.DataFrame
     frame.index += start + 2
     frame = frame[columns].apply(lambda column: column.fillna("").str.strip().str.lower())
     frame = frame[(frame != "").any(axis=1)]
+    if frame.empty:
+        raise DataError(f"{path} has a header but no data.")
     for name in numbers:
-        refuse(path, frame, name, ~frame[name].str.fullmatch(r"\d{1,15}(\.0+)?"), "a whole number")
-        frame[name] = frame[name].astype(float).astype("int64")
+        values = pd.to_numeric(frame[name], errors="coerce")
+        refuse(path, frame, name, ~values.between(0, 2**53) | (values % 1 != 0), "a whole number")
+        frame[name] = values.astype("int64")
     return frame
 
 
