@@ -236,3 +236,26 @@ def test_a_compiled_model_trains(servers):
     model = nn.Sequential(SparseEmbedding("t", 2, init_scale=0), nn.Sigmoid())
     sgd(model).minimize(torch.compile(model, backend="aot_eager")(torch.tensor([4])).sum())
     assert model[0].export()[1].tolist() == [[-0.25, -0.25]]
+
+
+def test_freezing_a_copy_freezes_the_table_and_says_so(servers, caplog):
+    model = nn.Sequential(SparseEmbedding("t", 2), nn.Linear(2, 1))
+    optimizer = sgd(model)
+    copy.deepcopy(model).requires_grad_(False)
+    optimizer.minimize(model(torch.tensor([1])).sum())
+    assert "table 't' is frozen" in caplog.text
+
+
+def test_a_first_lookup_in_inference_mode(servers):
+    table = SparseEmbedding("t", 2)
+    with torch.inference_mode():
+        initial = table(torch.tensor([1]))
+    sgd(table).minimize(table(torch.tensor([1])).sum())
+    torch.testing.assert_close(table.export()[1], initial - 1)
+
+
+def test_a_second_derivative_through_sample_weights_is_refused(servers):
+    weights = torch.ones(1, 2, requires_grad=True)
+    out = SparseEmbeddingBag("t", 2)(torch.tensor([[1, 2]]), per_sample_weights=weights)
+    with pytest.raises(FleetError, match="no second derivative"):
+        torch.autograd.grad(out.sum(), weights, create_graph=True)

@@ -98,7 +98,7 @@ def test_unflatten_fills_tensors_of_any_layout_and_equal_prefix_sees_a_change():
     versions = [tensor._version for tensor in tensors]
     ops.unflatten_(tensors, flat)
     assert torch.equal(torch.cat([tensor.flatten() for tensor in tensors]), flat)
-    assert all(t._version > before for t, before in zip(tensors, versions, strict=True))
+    assert [t._version - v for t, v in zip(tensors, versions, strict=True)] == [1, 0, 1]
     assert ops.equal_prefix(tensors, flat) == 3
     tensors[2][3] = 0
     assert ops.equal_prefix(tensors, flat) == 2

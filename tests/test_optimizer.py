@@ -287,3 +287,39 @@ def test_load_state_dict_after_wrapping_replaces_dense_and_sparse_weights():
             plain_step(model(batch), optimizer)
 
     compare(loop)
+
+
+def test_load_state_dict_rolls_back_a_push_that_is_still_in_flight():
+    model, (batch,) = Net(), batches(1)
+    optimizer, saved = (
+        fleet.distributed_optimizer(optim.SGD(model.parameters(), 1.0)),
+        copy.deepcopy(model),
+    )
+    optimizer.minimize(model(batch))
+    model.load_state_dict(saved.state_dict())  # The dense values equal this worker's lagging ones.
+    fleet.barrier_worker()
+    assert_same(model, saved, tolerance=0)
+    with pytest.raises(fleetps.ConfigurationError, match="assign=False"):
+        model.out.load_state_dict(saved.out.state_dict(), assign=True)
+
+
+def test_inference_mode_and_a_cast_there_and_back_do_not_disturb_training():
+    def loop(model, optimizer):
+        for batch in batches(3):
+            with torch.inference_mode():
+                fleet.barrier_worker()
+                model(batch)
+            model.out.weight.data.mul_(0.9)
+            model.double().float()
+            plain_step(model(batch), optimizer)
+
+    compare(loop)
+
+
+def test_a_step_leaves_the_graphs_of_untouched_parameters_valid():
+    def loop(model, optimizer):
+        for _ in range(3):
+            for loss in [layer.weight.square().sum() for layer in (model.hidden, model.out)]:
+                plain_step(loss, optimizer)
+
+    compare(loop)

@@ -125,3 +125,12 @@ def test_a_data_loader_with_forked_workers():
     )  # fmt: skip
     with pytest.raises(FleetError, match="forked process"):
         next(iter(looks_up))
+
+
+def test_skipping_thousands_of_batches_queues_nothing_without_bound():
+    table, optimizer = counter(pending=1)
+    for step, ids in enumerate(fleet.prefetch(torch.arange(5001), lambda ids: {table: ids})):
+        assert len(jobs.current().client._open) <= 128
+        if step == 5000:
+            optimizer.minimize(table(ids).sum())
+    assert table.export()[0].tolist() == [5000]

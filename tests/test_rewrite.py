@@ -158,12 +158,25 @@ def test_a_sparse_gradient_that_no_module_claims_is_an_error():
         lambda table: table.double(),
     ],
 )
-def test_an_edit_to_the_copy_is_an_error_that_names_load_state_dict(edit):
+@pytest.mark.parametrize("refresh", ["state_dict", "stop_worker"])
+def test_an_edit_to_the_copy_is_an_error_that_loses_no_training(edit, refresh):
     model = Net()
     wrap(model).minimize(model(batches(1)[0]))
+    trained = model.table(torch.arange(Net.ROWS))
     edit(model.table)
     with pytest.raises(FleetError, match=r"'table.weight' was edited.*load_state_dict"):
-        model.state_dict()
+        getattr(model if refresh == "state_dict" else fleet, refresh)()
+    torch.testing.assert_close(model.state_dict()["table.weight"].float(), trained)
+
+
+def test_an_edit_to_the_copy_stops_the_next_lookup():
+    table = nn.Embedding(3, 2, sparse=True)
+    wrap(table)
+    nn.init.ones_(table.weight)
+    with pytest.raises(FleetError, match="only a copy"):
+        table(torch.tensor(0))
+    table.load_state_dict({"weight": torch.ones(3, 2)})
+    assert table(torch.tensor(0)).tolist() == [1, 1]
 
 
 def test_a_dense_parameter_cast_after_wrapping_is_an_error():

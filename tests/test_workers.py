@@ -58,6 +58,19 @@ def test_a_loss_from_after_wrapping_counts_though_an_older_graph_lives(processes
     assert model[1].bias.item() == pytest.approx(before - 6)
 
 
+def test_an_outdated_gradient_is_dropped_by_every_optimizer_that_it_reached(processes):
+    _, endpoints = declare_first(processes)
+    fleet.init(servers=endpoints)
+    model = nn.Sequential(nn.Embedding(6, 3, sparse=True), nn.Linear(3, 1))
+    table = SparseEmbedding("t", 3)
+    model[1](table(torch.arange(3))).sum().backward()
+    for optimizer in [
+        fleet.distributed_optimizer(optim.SGD(m.parameters())) for m in (model, table)
+    ]:
+        optimizer.step()
+    assert table.num_rows() == 0
+
+
 @pytest.mark.parametrize(
     ("width", "rule", "extra", "both"),
     [

@@ -30,19 +30,20 @@ def equal_prefix(tensors: list[Tensor], flat: Tensor) -> int:
 
 @op("unflatten_(Tensor(a!)[] tensors, Tensor flat) -> ()", lambda tensors, flat: None)
 def unflatten_(tensors: list[Tensor], flat: Tensor) -> None:
-    """Copies its stretch of `flat` into each tensor. Autograd sees an in-place change."""
-    flat, start = plain(flat, "flat", torch.float32, 1), 0
+    """Copies its stretch of `flat` into each tensor. Autograd sees only real changes."""
+    flat, start, changed = plain(flat, "flat", torch.float32, 1), 0, []
     address, size = flat.data_ptr(), flat.numel()
-    torch.autograd.graph.increment_version(tensors)
     for tensor in tensors:
         stop = start + tensor.numel()
         if stop > size or tensor.dtype is not torch.float32:
             raise ValueError("the tensors must be float32, and together no longer than flat")
-        if tensor.is_contiguous():
-            _native.copy(tensor.data_ptr(), address + 4 * start, 4 * (stop - start))
-        else:
-            tensor.data.copy_(flat[start:stop].view(tensor.shape))
+        target = tensor if tensor.is_contiguous() else tensor.data.contiguous()
+        if _native.replace(target.data_ptr(), address + 4 * start, 4 * (stop - start)):
+            changed.append(tensor)
+            if target is not tensor:
+                tensor.data.copy_(target)
         start = stop
+    torch.autograd.graph.increment_version(changed)
 
 
 def first_nonfinite(values: Tensor) -> int | None:

@@ -19,6 +19,7 @@ from fleetps.wire.protocol import error_from
 
 log = logging.getLogger(__name__)
 
+_MAX_OPEN_REQUESTS = 128  # Well below the 1,000 messages that a ZeroMQ socket queues.
 _FIRST_LOG_S = 15.0
 _LOG_INTERVAL_S = 60.0
 _NOW, _NOW_WITH_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
@@ -93,6 +94,11 @@ class Client:
             if len(ticket.replies) < len(self._sockets):
                 self._receive_for(ticket, timeout_s)
         return [ticket.replies[server] for server in range(len(self._sockets))]
+
+    def make_room(self, timeout_s: float) -> None:
+        """Waits if too many requests are unanswered, as when prefetched rows are never read."""
+        if len(self._open) >= _MAX_OPEN_REQUESTS:
+            self.wait(next(iter(self._open.copy().values())), timeout_s)
 
     def close(self) -> None:
         for dealer in self._sockets:

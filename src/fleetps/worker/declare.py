@@ -43,9 +43,7 @@ def declare(pipeline: "Pipeline", plan: Plan) -> None:
     if on_servers:
         optimizer.state.clear()
     for table in plan.stock_tables:
-        table.gradient.accepts_sparse = True
         table.gradient.absorb()
-        table.gradient.watch()
     for module, table in plan.rewrites:
         rewrite.rewrite(module, table)
 

@@ -44,6 +44,7 @@ class DenseGroup:
         self.sizes = [parameter.numel() for parameter in parameters]
         self.all = b"\1" * len(parameters)
         self.timeout_s: float | None = None
+        self.loaded: set[int] = set()  # The `id`s of parameters to send whole; see `loads`.
         self._layouts = [DenseLayout(self.sizes, s, job.server_num) for s in range(job.server_num)]
         self._whole = DenseLayout(self.sizes, 0, 1)
         self._shapes = [parameter.shape for parameter in parameters]
@@ -55,7 +56,7 @@ class DenseGroup:
         return self.unflatten(self._pulled)
 
     def label(self, index: int) -> str:
-        name = discovery.declared_name(self.parameters[index])
+        name = discovery.declared_names().get(id(self.parameters[index]))
         return repr(name) if name else self._labels[index]
 
     def unflatten(self, flat: Tensor) -> list[Tensor]:
@@ -79,7 +80,8 @@ class DenseGroup:
                 raise FleetError(
                     f"{self.label(index)} has a sparse gradient, but is not the weight of an "
                     "nn.Embedding or nn.EmbeddingBag with sparse=True. Look it up through such a "
-                    "module, built before distributed_optimizer, or pass sparse=False."
+                    "module, built before distributed_optimizer and not hidden by gc.freeze(), "
+                    "or pass sparse=False."
                 )
         flags = bytes(gradient is not None for gradient in gradients)
         return flags, flatten([gradient for gradient in gradients if gradient is not None])
@@ -143,15 +145,20 @@ class DenseGroup:
 
     def send_edits(self) -> str | None:
         """Sets on the servers each value that the user changed. Returns a name among them."""
-        flags = self.changed()
-        if not any(flags):
+        changed = self.changed()
+        if not (self.loaded or any(changed)):
             return None
-        edited, pulled = flatten(_pick(self.parameters, flags)), self._pulled_of(flags)
+        loaded = [id(parameter) in self.loaded for parameter in self.parameters]
+        flags = bytes(map(max, changed, loaded))
+        edited = flatten(_pick(self.parameters, flags))
         if problem := self.find_nonfinite(flags, edited):
             raise FleetError(f"after an edit, {problem}. Nothing was sent. Give it finite values.")
         # The servers keep their own value under a NaN, so other workers' updates there survive.
-        self.write(0, flags, edited.masked_fill(edited == pulled, math.nan))
-        self._pulled.copy_(flatten(self.parameters))
+        whole = np.repeat(loaded, np.multiply(self.sizes, list(flags)))
+        kept = (edited == self._pulled_of(flags)) & torch.from_numpy(~whole)
+        self.write(0, flags, edited.masked_fill(kept, math.nan))
+        self._pulled = flatten(self.parameters).clone()
+        self.loaded.clear()
         return self.label(flags.index(1))
 
     def upload(self) -> None:

@@ -17,13 +17,10 @@ def name_after(model: nn.Module) -> None:
     _named_models.append(weakref.ref(model))
 
 
-def declared_name(parameter: nn.Parameter) -> str | None:
-    for ref in reversed(_named_models):
-        if (model := ref()) is not None:
-            for name, candidate in model.named_parameters():
-                if candidate is parameter:
-                    return name
-    return None
+def declared_names() -> dict[int, str]:
+    """By `id` of parameter. The model that was named last wins."""
+    models = [model for ref in _named_models if (model := ref()) is not None]
+    return {id(p): name for model in models for name, p in model.named_parameters()}
 
 
 class Survey:
@@ -34,15 +31,22 @@ class Survey:
         modules: list[nn.Module] = [
             o for o in gc.get_objects() if issubclass(type(o), nn.Module) and "_modules" in vars(o)
         ]
-        self.embeddings: dict[int, list[Stock]] = defaultdict(list)
+        self.owners: dict[int, list[nn.Module]] = defaultdict(list)
         for module in modules:
-            if isinstance(module, Stock):
-                self.embeddings[id(module._parameters.get("weight"))].append(module)
+            for parameter in vars(module).get("_parameters", {}).values():
+                self.owners[id(parameter)].append(module)
         children = {id(child) for module in modules for child in module._modules.values()}
-        self.names: dict[int, str] = {}
+        self.names = declared_names()
         for root in modules:
             if id(root) not in children:
                 self._name(root, "", set())
+
+    def embeddings(self, parameter: nn.Parameter) -> list[Stock]:
+        """The stock embeddings whose weight it is."""
+        owners = self.owners[id(parameter)]
+        return [
+            m for m in owners if isinstance(m, Stock) and m._parameters.get("weight") is parameter
+        ]
 
     def _name(self, module: nn.Module, prefix: str, seen: set[int]) -> None:
         seen.add(id(module))

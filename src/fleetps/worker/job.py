@@ -144,7 +144,7 @@ _starting = threading.Lock()
 def _stopped_error() -> FleetError:
     return FleetError(
         "fleet.stop_worker() has ended this worker's part in the job. Train, evaluate and export "
-        "before it, or call fleet.init() and build the model again for a new job."
+        "before it, or call fleet.init() and build the model and optimizer again."
     )
 
 

@@ -4,9 +4,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from fleetps import ops
+from fleetps.errors import FleetError
 from fleetps.worker.pull import Pull
 from fleetps.worker.row_gradient import Part
 from fleetps.worker.table import Table
@@ -46,9 +46,7 @@ def find(table: Table, ids: Tensor, unknown_as_zeros: bool) -> Found:
 def embed(read: Found, trained: Found) -> Tensor:
     """The rows of `read`. Their gradient goes to those of `trained`, which may lack padding."""
     table = read.pull.table
-    table.gradient.watch()
-    out: Tensor = _Gather.apply(table.placeholder, read, trained)
-    return out
+    return _watched(table, _Gather.apply(table.placeholder, read, trained))
 
 
 def embed_bags(
@@ -73,8 +71,12 @@ def embed_bags(
     ids = ids.reshape(-1)[:used]
     weights = None if weights is None else weights.reshape(-1)[:used].float()
     found = find(table, ids, unknown_as_zeros).without(ids, padding)
-    table.gradient.watch()
-    out: Tensor = _Pool.apply(table.placeholder, weights, found, bounds, mode == "mean")
+    return _watched(table, _Pool.apply(table.placeholder, weights, found, bounds, mode == "mean"))
+
+
+def _watched(table: Table, out: Tensor) -> Tensor:
+    if out.grad_fn is not None:
+        table.gradient.watch(out.grad_fn.next_functions[0][0])
     return out
 
 
@@ -136,10 +138,9 @@ class _Pool(torch.autograd.Function):
         return ops.pool(rows, found.positions, bounds, weights, mean)
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[None, Tensor | None, None, None, None]:
         ids, positions, bounds, weights, rows = ctx.saved_tensors
-        mean, of_weights = ctx.mean, None
+        mean, of_weights, gradient = ctx.mean, None, gradient.detach()
 
         def add(sums: Tensor, at: Tensor) -> None:
             ops.add_pooled_(sums, gradient, at, bounds, weights, mean)
@@ -147,6 +148,11 @@ class _Pool(torch.autograd.Function):
         if ctx.needs_input_grad[0]:
             ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add))
         if ctx.needs_input_grad[1]:
+            if torch.is_grad_enabled():
+                raise FleetError(
+                    f"per_sample_weights of {ctx.table.label} have no second derivative. Leave out "
+                    "create_graph, or look the rows up unpooled and weight them yourself."
+                )
             of_members = gradient.repeat_interleave(bounds.diff(), dim=0)
             of_weights = (ops.gather(rows, positions) * of_members).sum(1)
         return None, of_weights, None, None, None

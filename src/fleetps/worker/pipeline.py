@@ -8,11 +8,12 @@ from collections.abc import Iterator, Sequence
 
 from torch import nn
 from torch.optim import Optimizer
+from torch.utils.hooks import RemovableHandle
 
 from fleetps.errors import ConfigurationError
 from fleetps.strategy import DistributedStrategy
 from fleetps.wire.codec import Message
-from fleetps.worker import rewrite
+from fleetps.worker import loads, rewrite
 from fleetps.worker.client import Ticket
 from fleetps.worker.declare import declare
 from fleetps.worker.dense import DenseGroup
@@ -39,8 +40,12 @@ class Pipeline:
         self.number = len(job.pipelines)
         self.dense: list[DenseGroup] = []
         self.tables: dict[Table, int] = {}  # Each with its parameter group.
-        self.has_outdated_gradient = False
+        # One backward pass may have fed an optimizer that was wrapped earlier, and this one.
+        self.has_outdated_gradient: bool = any(
+            p.has_outdated_gradient for p in job.pipelines
+        ) and any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
         self._rewrites: list[tuple[rewrite.Stock, StockTable]] = []
+        self._load_hooks: list[RemovableHandle] = []
         self._group_sizes: list[int] = []
         self._pending: deque[Ticket] = deque()
         self._edited = False  # Replies from before an edit must not be installed over it.
@@ -84,6 +89,7 @@ class Pipeline:
         self.dense += plan.dense
         self.tables |= plan.tables
         self._rewrites += plan.rewrites
+        self._load_hooks += loads.watch(plan.dense, plan.owners)
         self._group_sizes = sizes
 
     def send_edits(self) -> None:
@@ -126,6 +132,8 @@ class Pipeline:
 
     def finish(self) -> None:
         """Leaves the model an ordinary one, with the servers' values."""
+        for hook in self._load_hooks:
+            hook.remove()
         with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
             for table in self.tables:
                 if isinstance(table, StockTable):
@@ -135,11 +143,14 @@ class Pipeline:
             self.install(self.job.call("exchange", body, self.strategy.timeout_s))
 
     def _bring_back(self, table: StockTable) -> None:
+        was_edited = table.is_edited()
         table.download()
         table.gradient.unwatch()
         for module, its_table in self._rewrites:
             if its_table is table:
                 rewrite.restore(module)
+        if was_edited:
+            raise table.lost_edit()
 
     def _wanted_next(self) -> list[Pull]:
         """The prefetches that must go with this push to be fresh when their batch comes."""

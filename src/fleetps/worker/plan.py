@@ -18,6 +18,7 @@ from fleetps.worker.table import Table
 @dataclass
 class Plan:
     key: str
+    owners: dict[int, list[nn.Module]]  # The modules that hold each parameter, by its `id`.
     dense: list[DenseGroup] = field(default_factory=list)
     tables: dict[Table, int] = field(default_factory=dict)  # Each with its parameter group.
     rewrites: list[tuple[rewrite.Stock, StockTable]] = field(default_factory=list)
@@ -44,8 +45,10 @@ class Plan:
 
 def make_plan(job: Job, optimizer: int, groups: list[Group], first: int, rule: Rule) -> Plan:
     """Plans `groups[first:]`. A parameter's identity is its optimizer, group and position."""
-    plan = Plan(f"optimizer {optimizer}" + (f", from group {first}" if first else ""))
     survey, named = discovery.Survey(), named_tables.by_placeholder()
+    plan = Plan(
+        f"optimizer {optimizer}" + (f", from group {first}" if first else ""), survey.owners
+    )
     taken = {id(p) for pipeline in job.pipelines for p in pipeline.parameters()}
     for number, group in enumerate(groups[first:], first):
         key, dense, labels, seen = f"optimizer {optimizer}, group {number}", [], [], set()
@@ -54,19 +57,19 @@ def make_plan(job: Job, optimizer: int, groups: list[Group], first: int, rule: R
                 continue
             seen.add(id(parameter))
             place = f"{key}, parameter {position}"
-            name = discovery.declared_name(parameter) or survey.names.get(id(parameter))
+            name = survey.names.get(id(parameter))
             name = group["param_names"][position] if "param_names" in group else name
             table = named.get(id(parameter))
             label = table.label if table else repr(name) if name else place
             _check(parameter, label, id(parameter) in taken)
-            modules = [module for module in survey.embeddings[id(parameter)] if module.sparse]
+            modules = [module for module in survey.embeddings(parameter) if module.sparse]
             if modules:
                 for module in modules:
                     rewrite.check_rewritable(module, label)
                 table = stock = StockTable(place, label, parameter)
                 plan.rewrites += [(module, stock) for module in modules]
             if table:
-                _check_table(table, rule, survey.embeddings[id(parameter)])
+                _check_table(table, rule, survey.embeddings(parameter))
                 plan.tables[table] = number
             else:
                 dense.append(parameter)

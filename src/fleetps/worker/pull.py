@@ -49,6 +49,7 @@ def exchange(job: Job, pulls: Sequence[Pull], pushes: Sequence[Message] | None =
             share = ids[start : start + count]
             body["row_pulls"].append((pull.table.key, share, 0, pull.unknown_as_zeros))
             start += count
+    job.client.make_room(job.strategy.timeout_s)
     ticket = job.client.send("exchange", bodies)
     for place, pull in enumerate(pulls):
         pull.seq, pull._carrier, pull._rows = ticket.seq, (ticket, place), None

@@ -84,7 +84,7 @@ class Rewritten(nn.Module):
         return ids
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._fleetps_table.download()
+        self._fleetps_table.refresh()
         super()._save_to_state_dict(*args, **kwargs)
 
     def _load_from_state_dict(
@@ -99,7 +99,7 @@ class Rewritten(nn.Module):
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy, by deepcopy or pickle, is a stock module with the trained rows."""
-        self._fleetps_table.download()
+        self._fleetps_table.refresh()
         state = {k: v for k, v in self.__getstate__().items() if not k.startswith("_fleetps_")}
         return copyreg._reconstructor, (self._fleetps_class, object, None), state  # type: ignore[attr-defined]
 

@@ -51,17 +51,16 @@ class RowGradient:
     def __init__(self, table: "Table") -> None:
         self._table = weakref.proxy(table)
         # True until the first step: a loss from before the rewrite gives torch's sparse gradients.
-        self.accepts_sparse = False
+        self._accepts_sparse = False
         self._parts: dict[int, list[Part]] = {}  # By backward pass; checkpointing nests them.
         self._hook: tuple[Node, RemovableHandle] | None = None
         self._sums: Tensor | None = None
         self._routed = Routed(torch.empty(0, dtype=torch.int64), [])
         self._version = 0
 
-    def watch(self) -> None:
-        """Hooks the placeholder's node, which lives only while someone holds it."""
-        if self._hook is None and self._table.placeholder.requires_grad:
-            node = get_gradient_edge(self._table.placeholder).node
+    def watch(self, node: Node | None) -> None:
+        """Hooks the placeholder's node. It lives only while held, and a cast replaces it."""
+        if node is not None and (self._hook is None or self._hook[0] is not node):
             owner = weakref.proxy(self)  # A cycle through a C++ node would never be collected.
             self._hook = node, node.register_prehook(lambda gradients: owner._visit(gradients[0]))
 
@@ -79,13 +78,16 @@ class RowGradient:
         gradient = self._table.placeholder.grad
         if gradient is not None and not (self._is_ours(gradient) and self._is_current(gradient)):
             self._publish(self._held())
-        self.accepts_sparse = False
+        self._accepts_sparse = False
         return None if gradient is None or self._sums is None else (self._routed, self._sums)
 
     def absorb(self) -> None:
-        """Takes over a sparse gradient that backward left before the rewrite."""
-        if self._table.placeholder.grad is not None:
+        """Takes over the sparse gradients, computed or still to come, of earlier lookups."""
+        self._accepts_sparse, weight = True, self._table.placeholder
+        if weight.grad is not None:
             self._publish(self._held())
+        if weight.requires_grad:
+            self.watch(get_gradient_edge(weight).node)
 
     def _visit(self, gradient: Tensor | None) -> tuple[None]:
         parts = self._parts.pop(torch._C._current_graph_task_id(), [])
@@ -96,13 +98,18 @@ class RowGradient:
         return (None,)
 
     def _foreign(self, gradient: Tensor) -> Part:
-        if gradient.is_sparse and self.accepts_sparse:
+        if gradient.is_sparse and self._accepts_sparse:
             return _sparse(gradient)
+        if gradient.is_sparse:
+            raise FleetError(
+                f"{self._table.label} got a sparse gradient from a lookup that read the local copy "
+                "of its rows: F.embedding on the weight, or a loss from before wrapping that came "
+                "after the first step. Call the module, after distributed_optimizer."
+            )
         raise FleetError(
-            f"{self._table.label} got a {'sparse' if gradient.is_sparse else 'dense'} gradient "
-            "that did not come from calling its module. Its rows live on the servers, so the loss "
-            "cannot read the parameter itself (a tied output layer, an L2 term, F.embedding). Call "
-            "the module, use weight_decay, or train a dense nn.Embedding(sparse=False)."
+            f"{self._table.label} got a dense gradient. Its rows live on the servers, so the loss "
+            "cannot read the parameter itself, as a tied output layer or an L2 term does. Use "
+            "weight_decay, or train a dense nn.Embedding(sparse=False)."
         )
 
     def _is_ours(self, gradient: Tensor) -> bool:

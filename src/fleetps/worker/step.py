@@ -82,6 +82,14 @@ class Stepper:
                     parameter.grad.div_(scale)
 
     def _gradients(self) -> Push:
+        for table in self.pipeline.tables:
+            if table.is_copied and not table.placeholder.requires_grad:
+                table.is_copied = False  # Once is enough.
+                log.warning(
+                    "%s is frozen, and does not train. A copy of its module shares the table, so "
+                    "freezing the copy freezes both: run the copy under torch.no_grad() instead.",
+                    table.label,
+                )
         push = Push.of_gradients(self.pipeline.dense, self.pipeline.tables)
         if self.pipeline.rule.name == "SparseAdam":
             for group, flags, _ in push.dense:
@@ -97,7 +105,7 @@ class Stepper:
             raise NonFiniteGradientError(
                 f"{subject} {problem} (worker {self._worker}, step {self._count}).\n"
                 "Nothing was pushed. Run the step under torch.autograd.detect_anomaly() to find "
-                'where it began, or set strategy.on_nonfinite = "skip".'
+                'where it began, or wrap with strategy.on_nonfinite = "skip".'
             )
         return push
 

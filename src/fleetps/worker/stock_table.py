@@ -31,26 +31,40 @@ class StockTable(Table):
 
     def download(self) -> bool:
         """Copies the servers' rows into the weight, and returns whether that changed it."""
-        self._stamp = None
-        self.check_unedited()
-        before = self._checksum or self._sum()
+        before = self._sum()
         self._checksum = None  # A download that fails half way is not an edit.
         self.read(torch.arange(self.size), 0, self.placeholder.data)
         self._record()
         return self._checksum != before
 
+    def refresh(self) -> None:
+        """As `download`, but raises afterwards if that undid an edit."""
+        was_edited = self.is_edited()
+        self.download()
+        if was_edited:
+            raise self.lost_edit()
+
+    def is_edited(self) -> bool:
+        return self._checksum not in (None, self._sum())
+
+    def lost_edit(self) -> FleetError:
+        return FleetError(
+            f"{self.label} was edited or cast after distributed_optimizer, and that never reached "
+            "the servers. It now holds their trained rows again. To change rows, use "
+            "load_state_dict()."
+        )
+
     def check_unedited(self) -> None:
         """Raises if the weight was changed here: that would never reach the servers.
 
-        A change through `.data` leaves no mark, so only the full check finds it, which runs at the
-        first lookup after a copy and before the next copy.
+        A change through `.data` leaves no mark, so only the checksum finds it, which is taken at
+        the first lookup after a copy and before the next copy.
         """
         weight = self.placeholder
         stamp = weight._version, weight.data_ptr()
         if stamp == self._stamp:
             return
-        is_plain = weight.is_cpu and weight.dtype is torch.float32
-        if not is_plain or self._checksum not in (None, self._sum()):
+        if not weight.is_cpu or self.is_edited() or weight.dtype is not torch.float32:
             raise FleetError(
                 f"{self.label} was edited, moved or cast after distributed_optimizer, but it is "
                 "only a copy of rows that live on the servers. Do that before wrapping, or set "
@@ -62,4 +76,6 @@ class StockTable(Table):
         self._checksum, self._stamp = self._sum(), None
 
     def _sum(self) -> int:
-        return zlib.crc32(self.placeholder.detach().contiguous().numpy().data)
+        return zlib.crc32(
+            self.placeholder.detach().cpu().contiguous().view(torch.uint8).numpy().data
+        )

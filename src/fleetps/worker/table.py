@@ -19,6 +19,8 @@ def as_ids(ids: Tensor, key: str) -> Tensor:
     """`ids` as int64. A uint64 keeps its bits."""
     if not isinstance(ids, Tensor):
         raise TypeError(f"the ids for {key} are a {type(ids).__name__}. Pass a tensor of integers.")
+    if ids.is_nested:
+        raise TypeError(f"the ids for {key} are nested. Pass their values() and offsets().")
     if not ids.is_cpu:
         raise ConfigurationError(f"the ids for {key} are on {ids.device}. Keep them on the CPU.")
     if ids.dtype is torch.int64:
@@ -45,6 +47,7 @@ class Table:
         self.piece_rows = max(1, _PIECE_FLOATS // self.dim)
         self.timeout_s: float | None = None  # Its optimizer's, once it has one.
         self.min_seq = 0  # Rows pulled by an earlier request miss a push that this worker has seen.
+        self.is_copied = False  # Whether a module of it has been deep-copied or unpickled.
         self.joined: jobs.Job | None = None
 
     @property

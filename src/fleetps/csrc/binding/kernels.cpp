@@ -20,6 +20,10 @@ struct Address {
   }
 };
 
+bool differ(const void* a, const void* b, size_t bytes) {
+  return bytes > 0 && std::memcmp(a, b, bytes) != 0;
+}
+
 }  // namespace
 }  // namespace fleetps
 
@@ -64,11 +68,11 @@ void bind_kernels(py::module_& m) {
     add_pooled({sums, count, dim}, {positions, n, offsets, bags, weights, mean}, gradients, stride);
   });
   def("finite_prefix", [](Address values, int64_t n) { return finite_prefix(values, n); });
-  def("copy", [](Address to, Address from, size_t bytes) {
-    if (bytes > 0) std::memmove(to, from, bytes);
-  });
-  def("differ", [](Address a, Address b, size_t bytes) {
-    return bytes > 0 && std::memcmp(a, b, bytes) != 0;
+  def("differ", [](Address a, Address b, size_t bytes) { return differ(a, b, bytes); });
+  def("replace", [](Address to, Address from, size_t bytes) {
+    if (!differ(to, from, bytes)) return false;
+    std::memmove(to, from, bytes);
+    return true;
   });
 }
 
