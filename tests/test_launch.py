@@ -120,3 +120,18 @@ def test_a_busy_port_or_a_bad_endpoint_is_named(processes):
             assert bind in output
             assert cause in output
             assert "Traceback" not in output
+
+
+def test_a_script_that_catches_ctrl_c_keeps_its_job_and_every_step_is_whole(processes):
+    dense, row = processes.python(JOBS / "interrupted.py").finish().split("counted")[1].split()
+    assert float(dense) == float(row) > 0
+
+
+def test_a_spawned_data_loader_knows_its_place_and_does_not_join(processes):
+    assert processes.python(JOBS / "spawned_loader.py", *processes.serve()).finish() == "[1, 2]\n"
+
+
+def test_a_second_job_under_torchrun_is_refused_rather_than_given_old_tables(processes):
+    script = processes.folder / "twice.py"
+    script.write_text("from fleetps import fleet\nfleet.init(); fleet.stop_worker(); fleet.init()")
+    assert "still hold the first job's tables" in processes.torchrun(1, script).finish(False)

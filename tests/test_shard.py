@@ -1,5 +1,7 @@
 """The server's request logic, on a clock that the test sets."""
 
+import itertools
+
 import numpy as np
 import pytest
 
@@ -19,9 +21,9 @@ PUSH = {
 class Worker:
     """Each call returns the replies that it set off, by worker name."""
 
-    def __init__(self, shard, name, index, of, restarts=False):
+    def __init__(self, shard, name, index, of, attempt=None):
         self.shard, self.name, self.index, self.seq = shard, name.encode(), index, 0
-        place = {"worker_num": of, "server_index": 0, "server_num": 1, "restarts": restarts}
+        place = {"worker_num": of, "server_index": 0, "server_num": 1, "attempt": attempt}
         self.joined = self.send("join", **place)
 
     def send(self, op, **fields):
@@ -86,20 +88,41 @@ def test_a_repeated_request_is_not_applied_and_a_missing_one_is_noticed():
     assert "never arrived" in a.send("exchange", **PUSH)["a"]["message"]
 
 
-def test_after_a_torchrun_restart_every_rank_counts_as_running_again():
-    shard, _, b, _ = job("abc", restarts=True)
-    b.leave()
-    shard.roster.lose(b"c")
-    assert Worker(shard, "A", 0, 3, restarts=True).barrier() == {}
-    assert Worker(shard, "B", 1, 3, restarts=True).barrier() == {}
-    assert Worker(shard, "C", 2, 3, restarts=True).barrier().keys() == set("ABC")
+@pytest.mark.parametrize("order", list(itertools.permutations(range(4))))
+def test_after_a_torchrun_restart_every_rank_counts_as_running_again(order):
+    shard = Shard()  # Rank 0 died before it joined, 1 had stopped, 2 is lost, 3 seems to run.
+    _, stopped, lost, _ = (r and Worker(shard, f"old{r}", r, 4, (0, "first")) for r in range(4))
+    stopped.leave()
+    shard.roster.lose(lost.name)
+    for rank in order:
+        released = Worker(shard, str(rank), rank, 4, (0, "second")).barrier()
+        shard.roster.lose(b"old3")
+        assert released.keys() == (set("0123") if rank == order[-1] else set())
 
 
-def test_a_lone_rejoining_worker_does_not_wait_for_those_that_finished():
-    shard, a, _ = job("ab")
+def test_a_second_node_of_one_restart_does_not_undo_a_stop():
+    shard = Shard()
+    for node in (0, 1):
+        Worker(shard, f"old{node}", node, 2, (node, "count 0"))
+    Worker(shard, "a", 0, 2, (0, "count 1")).leave()
+    assert Worker(shard, "b", 1, 2, (1, "count 0")).barrier().keys() == {"b"}
+
+
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_run_after_a_failed_one_waits_for_all_its_workers(first):
+    shard, a, b = job("ab")
+    a.leave()
+    b.leave(failed=True)
+    assert Worker(shard, "A", first, 2).barrier() == {}
+    assert Worker(shard, "B", 1 - first, 2).barrier().keys() == {"A", "B"}
+
+
+def test_a_worker_that_rejoins_a_running_job_does_not_wait_for_those_that_finished():
+    shard, a, _, c = job("abc")
     a.leave()
     shard.roster.lose(b"b")
-    assert Worker(shard, "B", 1, 2).barrier().keys() == {"B"}
+    Worker(shard, "B", 1, 3).barrier()
+    assert c.barrier().keys() == {"B", "c"}
 
 
 def test_two_processes_with_one_index_or_two_worker_counts_are_refused():

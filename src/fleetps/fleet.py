@@ -8,7 +8,6 @@ fleet.stop_worker()
 """
 
 import copy
-import multiprocessing
 import os
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, TypeVar, overload
@@ -55,6 +54,7 @@ _Batch = TypeVar("_Batch")
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _server: Server | None = None
+_helpers_place: roles.Place | None = None  # What `init` was told in a process that must not join.
 
 
 def init(
@@ -66,7 +66,8 @@ def init(
 ) -> None:
     """Joins the job, starting its servers if that falls to this process.
 
-    The first call that needs a job does this by itself. After `stop_worker()`, it starts a new one.
+    The first call that needs a job does this by itself. After `stop_worker()`, it starts a new
+    one, in a script that runs alone.
 
     Args:
         role_maker: This process's place. By default the environment gives it.
@@ -75,6 +76,7 @@ def init(
         servers: How many servers to start, or the endpoints of running ones. It overrides
             `FLEETPS_SERVERS` and `FLEETPS_ENDPOINTS`.
     """
+    global _helpers_place
     roles.refuse_collective(is_collective)
     if strategy is not None:
         check_available(strategy)
@@ -83,8 +85,8 @@ def init(
         place = running.place
     else:
         place = roles.find_place(role_maker, servers)
-    # A spawned DataLoader worker imports the script again, and must not join in its parent's name.
-    if getattr(multiprocessing.current_process(), "_inheriting", False):
+    if job.in_helper_process():
+        _helpers_place = place
         return
     started = job.start(place, strategy or DistributedStrategy())
     started.strategy = copy.copy(strategy or started.strategy)
@@ -93,7 +95,7 @@ def init(
 def _place() -> roles.Place:
     """Contacts nothing, so a dataset may ask in any process."""
     running = job.existing()
-    return running.place if running else roles.find_place(None, None)
+    return running.place if running else _helpers_place or roles.find_place(None, None)
 
 
 def is_worker() -> bool:

@@ -30,17 +30,26 @@ def node_num() -> int:
     return variables.number("GROUP_WORLD_SIZE", 1, MAX_WORKERS, default=1)
 
 
+def attempt() -> tuple[int, str] | None:
+    """This node, and a name for this start of its workers, if torchrun started them."""
+    names = _MARK, "MASTER_PORT", "TORCHELASTIC_RESTART_COUNT"
+    return (_node(), ":".join(map(variables.text, names))) if is_launcher() else None
+
+
+def _node() -> int:
+    return variables.number("GROUP_RANK", 0, node_num() - 1, default=0)
+
+
 def find_servers(count: int, rank: int, worker_num: int, timeout_s: float) -> list[Endpoint]:
     """The job's servers. Server `i` is on node `i % nodes`, whose first worker to ask starts it.
 
     The store's keys outlive a restart of the workers, and so the servers are found again.
     """
     master = Endpoint(variables.required("MASTER_ADDR"), variables.number("MASTER_PORT", 1, 65535))
-    attempt = variables.number("TORCHELASTIC_RESTART_COUNT", 0, sys.maxsize, default=0)
-    nodes = node_num()
-    node = variables.number("GROUP_RANK", 0, nodes - 1, default=0)
+    restarts = variables.number("TORCHELASTIC_RESTART_COUNT", 0, sys.maxsize, default=0)
+    node, nodes = _node(), node_num()
     agent_hosts = variables.text("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    if attempt > 0 and not agent_hosts:
+    if restarts > 0 and not agent_hosts:
         raise ConfigurationError(
             "torchrun restarted the workers, but their store ended with rank 0, so the servers "
             "that hold the trained tables cannot be found. Unset "
@@ -59,7 +68,7 @@ def find_servers(count: int, rank: int, worker_num: int, timeout_s: float) -> li
             index
             for index in range(node, count, nodes)
             if not store.check([f"server/{index}"])
-            and store.add(f"start/{index}/{attempt}", 1) == 1
+            and store.add(f"start/{index}/{restarts}", 1) == 1
         ]
         if mine:
             awaited = "some nodes' workers did not call fleet.init()"

@@ -32,4 +32,4 @@ def _describe(entry: list[str] | None) -> str:
     if entry is None:
         return "no further parameter"
     place, what, label = entry
-    return f"{label} at {place}: {what}"
+    return f"{place}: {what}" if label == place else f"{label} at {place}: {what}"

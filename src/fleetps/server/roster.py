@@ -4,6 +4,7 @@ import enum
 import math
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fleetps.errors import ConfigurationError, FleetError, ServerUnavailableError
 from fleetps.wire.codec import Message
@@ -20,18 +21,23 @@ class State(enum.Enum):
     LOST = enum.auto()  # Its connection closed without a word.
 
 
+class Attempt(NamedTuple):
+    """One start of the workers by torchrun. Names can be compared only within a node."""
+
+    node: int
+    name: str
+
+
 @dataclass
 class Member:
     state: State = State.EXPECTED
     incarnation: bytes = b""
     peer: bytes = b""
+    attempt: Attempt | None = None
     seq: int = 0
     heard_at: float = 0.0
     probed_at: float = 0.0
-
-    @property
-    def active(self) -> bool:
-        return self.state in (State.EXPECTED, State.RUNNING)
+    outdated: bool = False  # Its process is from before the job began anew.
 
 
 class Roster:
@@ -41,37 +47,41 @@ class Roster:
     def having(self, *states: State) -> list[int]:
         return [index for index, member in enumerate(self.members) if member.state in states]
 
-    def join(self, peer: bytes, request: Message, now: float) -> bool:
-        """Admits a worker's new process. Returns whether that begins the job anew."""
+    def join(self, peer: bytes, request: Message, now: float) -> None:
+        """Admits a worker's new process."""
         worker, worker_num = request["worker"], request["worker_num"]
+        attempt = request["attempt"] and Attempt(*request["attempt"])
         if not 0 <= worker < worker_num <= MAX_WORKERS:
             raise ValueError(f"there is no worker {worker} of {worker_num}")
-        anew: bool = worker_num != len(self.members)
-        if anew:
-            if (running := self.having(State.RUNNING)) and not request["restarts"]:
+        if worker_num != len(self.members):
+            if (running := self.having(State.RUNNING)) and not attempt:
                 raise ConfigurationError(
                     f"worker {worker} counts {worker_num} workers, but worker {running[0]} runs in "
                     f"a job of {len(self.members)}. Give all workers the same WORLD_SIZE or "
                     "PADDLE_TRAINERS_NUM, and each job its own servers."
                 )
             self.members = [Member() for _ in range(worker_num)]
-        elif anew := self._begins_anew(worker, request["restarts"]):
-            for member in self.members:
+        anew = self._begins_anew(self.members[worker], attempt)
+        for member in self.members:
+            member.outdated |= anew
+            # torchrun never carries on without a dead rank, so that one is on its way back.
+            died = member.state in (State.FAILED, State.LOST)
+            if (anew and member.state is not State.RUNNING) or (attempt and died):
                 member.state = State.EXPECTED
-        self.members[worker] = Member(State.RUNNING, request["incarnation"], peer, 1, now, now)
-        return anew
+        incarnation = request["incarnation"]
+        self.members[worker] = Member(State.RUNNING, incarnation, peer, attempt, 1, now, now)
 
-    def _begins_anew(self, worker: int, restarts: bool) -> bool:
-        state = self.members[worker].state
-        if state is State.EXPECTED:
-            return False
-        if restarts:  # torchrun never restarts one worker without the rest.
-            return True
-        others = [member for index, member in enumerate(self.members) if index != worker]
-        if any(member.active for member in others):
-            return False
-        # A worker that died may come back to finish a job that the others have finished.
-        return state is State.STOPPED or all(member.state is not State.STOPPED for member in others)
+    def _begins_anew(self, before: Member, attempt: Attempt | None) -> bool:
+        """Whether a join is the first of another run of the job, in which all count again."""
+        returns = before.state is not State.EXPECTED and not before.outdated
+        if attempt is None:  # While others run, it is one worker that comes back.
+            return returns and all(
+                m is before or m.state is not State.RUNNING for m in self.members
+            )
+        return returns or any(
+            m.attempt and m.attempt.node == attempt.node and m.attempt != attempt and not m.outdated
+            for m in self.members
+        )
 
     def admit(self, peer: bytes, request: Message, now: float) -> None:
         """Counts a request, or raises if it is not the next one of a known process."""
@@ -100,7 +110,7 @@ class Roster:
     def lose(self, peer: bytes) -> None:
         for member in self.members:
             if member.peer == peer and member.state is State.RUNNING:
-                member.state = State.LOST
+                member.state = State.EXPECTED if member.outdated else State.LOST
 
     def due_probes(self, now: float) -> Iterator[bytes]:
         """The quiet workers to send something to: only a send reveals a closed connection."""

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 Outgoing = list[tuple[bytes, Message]]
 
 _TABLE_OPS: dict[str, Callable[[Tables, Message], Message]] = {
+    "create": Tables.create,
     "open": Tables.open,
     "exchange": Tables.exchange,
     "read_dense": Tables.read_dense,
@@ -86,6 +87,8 @@ class Shard:
         if op in _TABLE_OPS:
             return _TABLE_OPS[op](self._tables, request)
         worker = request["worker"]
+        if op in ("declare", "ready") and self._tables.place[0] != 0:
+            return {}  # Server 0 is the one judge, or two models could each win a server.
         if op == "ready":
             self._declarations[request["key"]].ready = True
             return {}
@@ -94,8 +97,6 @@ class Shard:
             return {}
         if op == "declare":
             self._declare(request)
-            if self._tables.place[0] != 0:  # Server 0 alone picks who sets the initial values.
-                return {}
         elif op == "barrier":
             self._tables.check_dense(request["dense_pulls"])
         else:
@@ -113,16 +114,18 @@ class Shard:
                 f"it is server {held[0]} of {held[1]}. Give every worker the same endpoints, in "
                 "the same order, each once. To change the servers of a job, restart them all."
             )
-        anew = self.roster.join(peer, request, now)
+        self.roster.join(peer, request, now)
         self._tables.place = place
         # What an earlier process was waiting for, or had begun, ended with it.
+        members, joiner = self.roster.members, request["worker"]
         self._parked = {
             worker: parked
             for worker, parked in self._parked.items()
-            if not anew and worker != request["worker"]
+            if worker < len(members)
+            and members[worker].incarnation == parked.request["incarnation"]
         }
         for declaration in self._declarations.values():
-            if anew or declaration.initializer == request["worker"]:
+            if declaration.initializer == joiner:
                 declaration.initializer = None
         return {}
 
@@ -130,7 +133,7 @@ class Shard:
         if held := self._declarations.get(request["key"]):
             held.check(request)
         else:
-            self._tables.create(request["dense"], request["sparse"])
+            self._tables.create(request)
             self._declarations[request["key"]] = Declaration(request["entries"], request["worker"])
 
     def _settle(self) -> Outgoing:
@@ -138,7 +141,7 @@ class Shard:
         outgoing: Outgoing = []
         members = self.roster.members
         for worker, parked in list(self._parked.items()):
-            if not members[worker].active:
+            if members[worker].state is not State.RUNNING:
                 error = FleetError(
                     f"worker {worker} left, or lost its connection, while it waited."
                 )
@@ -148,7 +151,7 @@ class Shard:
                 chosen = declaration.initializer
                 if declaration.ready:
                     outgoing += self._release(worker, {"initialize": False})
-                elif chosen is None or chosen == worker or not members[chosen].active:
+                elif chosen == worker or chosen not in self.roster.having(State.RUNNING):
                     declaration.initializer = worker
                     outgoing += self._release(worker, {"initialize": True})
         if (arrived := self._at_barrier()) and not self._absent(arrived):

@@ -23,8 +23,9 @@ class Tables:
     def __len__(self) -> int:
         return len(self._dense) + len(self._sparse)
 
-    def create(self, dense: dict[str, list[int]], sparse: dict[str, Message]) -> None:
+    def create(self, request: Message) -> Message:
         """Makes the tables of a declaration. Those that exist keep their values."""
+        dense, sparse = request["dense"], request["sparse"]
         for key, table in sparse.items():
             self._match(key, table["spec"])
         for key, sizes in dense.items():
@@ -33,6 +34,7 @@ class Tables:
         for key, table in sparse.items():
             self.open({"key": key, "spec": table["spec"]})
             self._sparse[key].reserve(table["slots"])
+        return {}
 
     def open(self, request: Message) -> Message:
         key, spec = request["key"], request["spec"]

@@ -6,9 +6,10 @@ requests in that order, once each. A reply carries the same `seq`, and either it
 and `message`. A message with no `seq` shows that the server lives; `waiting` then says for whom.
 
     op           fields                                           reply
-    join         worker_num, server_index, server_num, restarts
+    join         worker_num, server_index, server_num, attempt
     open         key, spec
-    declare      key, entries, dense, sparse                      initialize
+    declare      key, entries, dense, sparse                      initialize (from server 0)
+    create       dense, sparse
     ready        key
     exchange     settings, dense_pushes, row_pushes,              dense, rows, overflows
                  dense_pulls, row_pulls (each optional)

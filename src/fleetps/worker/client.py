@@ -1,5 +1,6 @@
 """A worker's connections: the one file on this side that knows ZeroMQ's sockets."""
 
+import contextlib
 import logging
 import os
 import socket
@@ -16,13 +17,23 @@ from fleetps.wire import codec
 from fleetps.wire.codec import Message
 from fleetps.wire.endpoint import Endpoint
 from fleetps.wire.protocol import error_from
+from fleetps.worker import interrupts
 
 log = logging.getLogger(__name__)
 
 _MAX_OPEN_REQUESTS = 128  # Well below the 1,000 messages that a ZeroMQ socket queues.
+_FAREWELL_MS = 200
+_POLL_S = 0.1  # How long Ctrl-C can go unnoticed.
 _FIRST_LOG_S = 15.0
 _LOG_INTERVAL_S = 60.0
 _NOW, _NOW_WITH_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
+
+
+def helper_process_error() -> FleetError:
+    return FleetError(
+        "a forked process or a DataLoader's worker cannot use its parent's servers. Yield ids from "
+        "the dataset, and look them up in the training process."
+    )
 
 
 @dataclass
@@ -64,21 +75,24 @@ class Client:
     def send(self, op: str, bodies: Sequence[Message]) -> Ticket:
         """Sends each server its body, without waiting. The arrays are free again on return."""
         self._check()
-        with self._lock:
-            ticket = Ticket(self.seq + 1, op, {})
-            head = {"op": op, "seq": ticket.seq, **self._sender}
-            messages = [codec.encode(head | body) for body in bodies]
-            try:
-                self.seq, self._open[ticket.seq] = ticket.seq, ticket
-                for dealer, (*frames, last) in zip(self._sockets, messages, strict=True):
-                    for frame in frames:
-                        dealer.send(frame, _NOW_WITH_MORE)
-                    dealer.send(last, _NOW)
-            except BaseException as error:  # Ctrl-C, say. Nothing may follow half a message.
-                self.failure = FleetError(
-                    f"a request was cut off by {error!r} while it was sent. Start the worker again."
-                )
-                raise
+        with interrupts.held, self._lock:
+            return self._send(op, bodies)
+
+    def _send(self, op: str, bodies: Sequence[Message]) -> Ticket:
+        ticket = Ticket(self.seq + 1, op, {})
+        head = {"op": op, "seq": ticket.seq, **self._sender}
+        messages = [codec.encode(head | body) for body in bodies]
+        try:
+            self.seq, self._open[ticket.seq] = ticket.seq, ticket
+            for dealer, (*frames, last) in zip(self._sockets, messages, strict=True):
+                for frame in frames:
+                    dealer.send(frame, _NOW_WITH_MORE)
+                dealer.send(last, _NOW)
+        except BaseException as error:  # Nothing may follow half a message.
+            self.failure = FleetError(
+                f"a request was cut off by {error!r} while it was sent. Start the worker again."
+            )
+            raise
         return ticket
 
     def wait(self, ticket: Ticket, timeout_s: float) -> list[Message]:
@@ -87,12 +101,13 @@ class Client:
         A server that holds a request back for another worker says so, and ends that wait itself.
         """
         self._check()
-        with self._lock:
-            for server in range(len(self._sockets)):  # Mostly the replies are here already.
-                while server not in ticket.replies and self._receive(server) is not None:
-                    pass
-            if len(ticket.replies) < len(self._sockets):
-                self._receive_for(ticket, timeout_s)
+        if len(ticket.replies) < len(self._sockets):
+            with interrupts.held, self._lock:
+                for server in range(len(self._sockets)):  # Mostly the replies are here already.
+                    while server not in ticket.replies and self._receive(server) is not None:
+                        pass
+                if len(ticket.replies) < len(self._sockets):
+                    self._receive_for(ticket, timeout_s)
         return [ticket.replies[server] for server in range(len(self._sockets))]
 
     def make_room(self, timeout_s: float) -> None:
@@ -101,15 +116,16 @@ class Client:
             self.wait(next(iter(self._open.copy().values())), timeout_s)
 
     def close(self) -> None:
+        """After a failure it still tells the servers that are left, without waiting for them."""
+        if self.failure:
+            with contextlib.suppress(zmq.ZMQError):
+                self._send("leave", [{"failed": True}] * len(self._sockets))
         for dealer in self._sockets:
-            dealer.close()
+            dealer.close(linger=_FAREWELL_MS if self.failure else 0)
 
     def _check(self) -> None:
         if not self.in_own_process:
-            raise FleetError(
-                "a forked process, such as a DataLoader's worker, cannot use its parent's servers. "
-                "Yield ids from the dataset, and look them up in the training process."
-            )
+            raise helper_process_error()
         if self.failure:
             raise type(self.failure)(*self.failure.args)
 
@@ -121,7 +137,8 @@ class Client:
             quietest = min(heard_at, key=heard_at.__getitem__)
             deadline = heard_at[quietest] + timeout_s
             # Polls before it judges, so a reply that came while this process was held up counts.
-            events = self._poller.poll(int(max(0, min(deadline, log_at) - now) * 1000) + 1)
+            events = self._poller.poll(int(max(0, min(deadline - now, _POLL_S)) * 1000) + 1)
+            interrupts.held.deliver()
             now = time.monotonic()
             for dealer, _ in events:
                 server = self._sockets.index(dealer)
@@ -187,8 +204,9 @@ class Client:
                 )
             except OSError as error:
                 cause = (
-                    f"Connecting to it gives: {error}. Check the endpoint, and that the server "
-                    "runs there (`fleetps serve --bind HOST:PORT`)."
+                    f"Connecting to it gives: {error}. If it ran before, it has died with its "
+                    "tables: see its log, and the system's for a lack of memory. If not, check the "
+                    "endpoint, and that `fleetps serve` runs there."
                 )
         return ServerUnavailableError(
             f"{self._name(server)} did not answer worker {self._sender['worker']}'s "

@@ -23,6 +23,7 @@ def declare(pipeline: "Pipeline", plan: Plan) -> None:
     job, optimizer, timeout_s = pipeline.job, pipeline.optimizer, pipeline.strategy.timeout_s
     declaration = plan.declaration(optimizer.param_groups, pipeline.rule)
     replies = job.call("declare", declaration, timeout_s)
+    job.call("create", declaration, timeout_s)
     for table in plan.tables:
         table.joined, table.timeout_s = table.joined or job, timeout_s
     for group in plan.dense:

@@ -3,12 +3,14 @@
 import atexit
 import contextlib
 import logging
+import multiprocessing
 import sys
 import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import zmq
+from torch.utils.data import get_worker_info
 
 from fleetps.cluster import torchrun
 from fleetps.cluster.embedded import EmbeddedServers
@@ -16,7 +18,7 @@ from fleetps.cluster.roles import Place, Role, find_place
 from fleetps.errors import ConfigurationError, FleetError
 from fleetps.strategy import DistributedStrategy
 from fleetps.wire.codec import Message
-from fleetps.worker.client import Client
+from fleetps.worker.client import Client, helper_process_error
 
 if TYPE_CHECKING:
     from fleetps.worker.pipeline import Pipeline
@@ -24,7 +26,7 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_FAREWELL_S = 2.0  # How long a process that is ending anyway waits for its servers.
+_FAREWELL_S = 2.0  # How long a process that has failed waits for its servers.
 
 
 class Job:
@@ -58,7 +60,7 @@ class Job:
         body = {
             "worker_num": place.worker_num,
             "server_num": place.server_num,
-            "restarts": torchrun.is_launcher(),
+            "attempt": torchrun.attempt(),
         }
         # The first real request waits for this, under the time limit of its own optimizer.
         self._joining = self._client.send(
@@ -123,15 +125,14 @@ class Job:
             self._client.close()
             if self._embedded:
                 self._embedded.stop(timeout_s)
-            self._context.destroy(linger=0)
+            self._context.destroy()
 
     def _at_exit(self) -> None:
         if not self._client.in_own_process:
             return
         failed, told = hasattr(sys, "last_value"), self._client.failure is not None
         try:
-            pushed = bool(self.pipelines) and not failed
-            self._leave(failed, self._timeout_s() if pushed else _FAREWELL_S)
+            self._leave(failed, _FAREWELL_S if failed else self._timeout_s())
         except FleetError as error:
             if not (failed or told):
                 log.warning("this worker ended without reaching its servers: %s", error)
@@ -148,6 +149,15 @@ def _stopped_error() -> FleetError:
     )
 
 
+def in_helper_process() -> bool:
+    """In a DataLoader's worker, or while a spawned child imports the script again.
+
+    Such a process must not join: it would do so in its parent's name.
+    """
+    importing = getattr(multiprocessing.current_process(), "_inheriting", False)
+    return importing or get_worker_info() is not None
+
+
 def existing() -> Job | None:
     """The running job, or the one that last ran."""
     return _current
@@ -157,6 +167,12 @@ def start(place: Place, strategy: DistributedStrategy) -> Job:
     global _current
     with _starting:
         if _current is None or _current.stopped:
+            if _current and (place.worker_num > 1 or torchrun.is_launcher()):
+                raise ConfigurationError(
+                    "fleet.init() came after fleet.stop_worker(), but the servers still hold the "
+                    "first job's tables. Only a script that runs alone can start a second job: "
+                    "launch each one by itself."
+                )
             _current = Job(place, strategy)
         elif _current.place != place:
             raise ConfigurationError(
@@ -169,6 +185,8 @@ def start(place: Place, strategy: DistributedStrategy) -> Job:
 def current(strategy: DistributedStrategy | None = None) -> Job:
     """The running job, which starts here if `fleet.init()` was left out."""
     if _current is None:
+        if in_helper_process():
+            raise helper_process_error()
         timeout_s = (strategy or DistributedStrategy()).timeout_s
         return start(find_place(None, None), DistributedStrategy(timeout_s=timeout_s))
     if _current.stopped:  # Starting afresh by itself would look like tables that lost their rows.

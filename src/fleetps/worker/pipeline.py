@@ -13,7 +13,7 @@ from torch.utils.hooks import RemovableHandle
 from fleetps.errors import ConfigurationError
 from fleetps.strategy import DistributedStrategy
 from fleetps.wire.codec import Message
-from fleetps.worker import loads, rewrite
+from fleetps.worker import interrupts, loads, rewrite
 from fleetps.worker.client import Ticket
 from fleetps.worker.declare import declare
 from fleetps.worker.dense import DenseGroup
@@ -115,9 +115,10 @@ class Pipeline:
         }
         self.send_edits()
         bodies = push.bodies(self.job.server_num, common)
-        self._pending.append(exchange(self.job, self._wanted_next(), bodies))
-        if replies := self._collect(0 if self._edited else self.strategy.max_pending):
-            self.install(replies)
+        with interrupts.held:
+            self._pending.append(exchange(self.job, self._wanted_next(), bodies))
+            if replies := self._collect(0 if self._edited else self.strategy.max_pending):
+                self.install(replies)
 
     def flush(self) -> None:
         """Sends edits and waits for every push. The caller then installs fresh values."""
@@ -126,9 +127,10 @@ class Pipeline:
         self._collect(0)
 
     def install(self, replies: Sequence[Message]) -> None:
-        for group in self.dense:
-            group.install(replies)
-        self._edited = False
+        with interrupts.held:  # Half an installation would look like an edit.
+            for group in self.dense:
+                group.install(replies)
+            self._edited = False
 
     def finish(self) -> None:
         """Leaves the model an ordinary one, with the servers' values."""

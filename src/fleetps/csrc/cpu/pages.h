@@ -4,6 +4,7 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstdint>
 #include <cstdlib>
 #include <memory>
@@ -15,7 +16,7 @@ class Pages {
  public:
   Pages() = default;
 
-  // Asks for huge pages, which the system may decline: random reads are twice as fast on them.
+  // Asks for huge pages, which the system may decline: they spare random reads a TLB miss.
   // `may_stay_empty` spares the start, so that a block that holds little takes little.
   // Throws std::bad_alloc.
   Pages(size_t bytes, bool may_stay_empty) {
@@ -30,7 +31,7 @@ class Pages {
     if (data_ == MAP_FAILED) throw std::bad_alloc();
     block_ = {data_, [mapped](void* start) { munmap(start, mapped); }};
     std::align(kHugeBytes, bytes, data_, mapped);
-    const size_t spared = may_stay_empty ? kHugeBytes : 0;
+    const size_t spared = may_stay_empty ? std::min(bytes, kHugeBytes) : 0;
     if (spared > 0) madvise(data_, spared, MADV_NOHUGEPAGE);
     if (bytes > spared) madvise(as<char>() + spared, bytes - spared, MADV_HUGEPAGE);
   }
