@@ -11,7 +11,7 @@ from fleetps import _native
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--rounds", type=int, default=15)
     parser.add_argument("--only", choices=["throughput", "lookup", "memory"])
     args = parser.parse_args()
     torch.set_num_threads(1)
