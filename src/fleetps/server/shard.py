@@ -64,9 +64,13 @@ class Shard:
     def tick(self, now: float) -> Outgoing:
         """Ends overdue waits, tells the other waiters why they wait, and probes quiet workers."""
         outgoing = self._settle()
-        at_barrier = self._at_barrier()
+        arrived = self._at_barrier()
+        absent = self.roster.name_awaited(self._absent(arrived), now) if arrived else ""
         for worker, parked in list(self._parked.items()):
-            reason = self._reason(parked.request, at_barrier, now)
+            if worker in arrived:
+                reason = f"the barrier waits for {absent}"
+            else:
+                reason = self._declaration_wait(parked.request, now)
             if now - parked.since < PEER_TIMEOUT_S:
                 outgoing.append((parked.peer, {"waiting": reason}))
                 continue
@@ -170,11 +174,7 @@ class Shard:
     def _absent(self, arrived: set[int]) -> set[int]:
         return set(self.roster.having(State.EXPECTED, State.RUNNING)) - arrived
 
-    def _reason(self, request: Message, at_barrier: set[int], now: float) -> str:
-        if request["op"] == "barrier":
-            return (
-                f"the barrier waits for {self.roster.name_awaited(self._absent(at_barrier), now)}"
-            )
+    def _declaration_wait(self, request: Message, now: float) -> str:
         chosen = self._declarations[request["key"]].initializer
         assert chosen is not None  # Or `_settle` would have chosen this worker.
         return (

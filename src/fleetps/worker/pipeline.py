@@ -5,6 +5,7 @@ import logging
 import math
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 
 from torch import nn
 from torch.optim import Optimizer
@@ -139,20 +140,16 @@ class Pipeline:
         with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
             for table in self.tables:
                 if isinstance(table, StockTable):
-                    steps.callback(self._bring_back, table)
+                    steps.callback(table.refresh, partial(self._undo_rewrite, table))
             self.flush()
             body = {"dense_pulls": [group.key for group in self.dense]}
             self.install(self.job.call("exchange", body, self.strategy.timeout_s))
 
-    def _bring_back(self, table: StockTable) -> None:
-        was_edited = table.is_edited()
-        table.download()
+    def _undo_rewrite(self, table: StockTable) -> None:
         table.gradient.unwatch()
         for module, its_table in self._rewrites:
             if its_table is table:
                 rewrite.restore(module)
-        if was_edited:
-            raise table.lost_edit()
 
     def _wanted_next(self) -> list[Pull]:
         """The prefetches that must go with this push to be fresh when their batch comes."""

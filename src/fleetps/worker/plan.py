@@ -86,8 +86,8 @@ def _check(parameter: nn.Parameter, label: str, is_taken: bool) -> None:
     if is_taken:
         raise ConfigurationError(
             f"{label} already belongs to another distributed optimizer, and the servers keep one "
-            "rule and one state for it. Wrap an optimizer once and reuse it; to start over, call "
-            "fleet.stop_worker() and fleet.init()."
+            "rule and one state for it. Wrap an optimizer once and reuse it; to start over, "
+            "begin a new job."
         )
     if nn.parameter.is_lazy(parameter):
         raise ConfigurationError(f"{label} has no shape yet. Run one batch before wrapping.")

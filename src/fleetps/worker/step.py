@@ -128,7 +128,7 @@ class Stepper:
             push = Push([(group, *group.changes()) for group in pipeline.dense])
         finally:
             for group in pipeline.dense:  # Its own change comes back with the others'.
-                group.revert(group.changed())
+                group.revert(group.all)
         return loss, self._checked(push, f"{pipeline.rule.name}'s change to")
 
     def _warn_of_untrained_tables(self) -> None:

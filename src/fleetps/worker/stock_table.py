@@ -1,6 +1,7 @@
 """The table behind a stock sparse embedding, and the local copy that its `.weight` becomes."""
 
 import zlib
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -32,27 +33,20 @@ class StockTable(Table):
     def download(self) -> bool:
         """Copies the servers' rows into the weight, and returns whether that changed it."""
         before = self._sum()
-        self._checksum = None  # A download that fails half way is not an edit.
-        self.read(torch.arange(self.size), 0, self.placeholder.data)
-        self._record()
+        self._fetch()
         return self._checksum != before
 
-    def refresh(self) -> None:
-        """As `download`, but raises afterwards if that undid an edit."""
-        was_edited = self.is_edited()
-        self.download()
+    def refresh(self, then: Callable[[], None] = lambda: None) -> None:
+        """Copies the servers' rows into the weight and calls `then`. Raises if it undid an edit."""
+        was_edited = self._is_edited()
+        self._fetch()
+        then()
         if was_edited:
-            raise self.lost_edit()
-
-    def is_edited(self) -> bool:
-        return self._checksum not in (None, self._sum())
-
-    def lost_edit(self) -> FleetError:
-        return FleetError(
-            f"{self.label} was edited or cast after distributed_optimizer, and that never reached "
-            "the servers. It now holds their trained rows again. To change rows, use "
-            "load_state_dict()."
-        )
+            raise FleetError(
+                f"{self.label} was edited or cast after distributed_optimizer, and that never "
+                "reached the servers. It now holds their trained rows again. To change rows, use "
+                "load_state_dict()."
+            )
 
     def check_unedited(self) -> None:
         """Raises if the weight was changed here: that would never reach the servers.
@@ -64,13 +58,21 @@ class StockTable(Table):
         stamp = weight._version, weight.data_ptr()
         if stamp == self._stamp:
             return
-        if not weight.is_cpu or self.is_edited() or weight.dtype is not torch.float32:
+        if not weight.is_cpu or self._is_edited() or weight.dtype is not torch.float32:
             raise FleetError(
                 f"{self.label} was edited, moved or cast after distributed_optimizer, but it is "
                 "only a copy of rows that live on the servers. Do that before wrapping, or set "
                 "all its rows with load_state_dict()."
             )
         self._stamp = stamp
+
+    def _fetch(self) -> None:
+        self._checksum = None  # A copy that fails half way is not an edit.
+        self.read(torch.arange(self.size), 0, self.placeholder.data)
+        self._record()
+
+    def _is_edited(self) -> bool:
+        return self._checksum not in (None, self._sum())
 
     def _record(self) -> None:
         self._checksum, self._stamp = self._sum(), None
