@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from fleetps.errors import (
     ConfigurationError,
     FleetError,
+    InvalidDistributionError,
     ModelMismatchError,
     NonFiniteGradientError,
     ServerUnavailableError,
@@ -21,24 +22,43 @@ from fleetps.errors import (
 
 __version__ = "0.1.0"
 __all__ = [
+    "Categorical",
     "ConfigurationError",
+    "DeferredCheck",
     "FleetError",
+    "InvalidDistributionError",
     "ModelMismatchError",
     "NonFiniteGradientError",
     "ServerUnavailableError",
     "SparseEmbedding",
     "SparseEmbeddingBag",
     "fleet",
+    "multinomial",
+    "trace_nonfinite",
 ]
+
+# Names that need torch load on first use, so that a server starts without it.
+_HOMES = {
+    "Categorical": "categorical",
+    "DeferredCheck": "sampling",
+    "SparseEmbedding": "worker.embedding",
+    "SparseEmbeddingBag": "worker.embedding",
+    "multinomial": "sampling",
+    "trace_nonfinite": "trace",
+}
 
 if TYPE_CHECKING:
     from fleetps import fleet
+    from fleetps.categorical import Categorical
+    from fleetps.sampling import DeferredCheck, multinomial
+    from fleetps.trace import trace_nonfinite
     from fleetps.worker.embedding import SparseEmbedding, SparseEmbeddingBag
 else:
-    # Names that need torch load on first use, so that a server starts without it.
+
     def __getattr__(name: str) -> object:
         if name == "fleet":
             return importlib.import_module("fleetps.fleet")
-        if name in ("SparseEmbedding", "SparseEmbeddingBag"):
-            return getattr(importlib.import_module("fleetps.worker.embedding"), name)
-        raise AttributeError(f"module 'fleetps' has no attribute {name!r}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fleetps' has no attribute {name!r}")
+        globals()[name] = getattr(importlib.import_module(f"fleetps.{_HOMES[name]}"), name)
+        return globals()[name]

@@ -1,6 +1,6 @@
 """The native module. Every kernel releases the GIL; `csrc/` holds the contracts."""
 
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -95,6 +95,13 @@ def add_pooled(
     sums: int, count: int, dim: int, positions: int, n: int, offsets: int, bags: int, weights: int,
     mean: bool, gradients: int, stride: int, /,
 ) -> None: ...  # fmt: skip
+
+# The address, dtype, whether they are logits, rows, columns, row stride and samples.
+Draws: TypeAlias = tuple[int, int, bool, int, int, int, int]
+
+def multinomial(
+    draws: Draws, replacement: bool, seed: int, threads: int, out: int, /
+) -> list[int] | None: ...
 def finite_prefix(values: int, n: int, /) -> int: ...
 def replace(to: int, source: int, nbytes: int, /) -> bool: ...
 def differ(a: int, b: int, nbytes: int, /) -> bool: ...

@@ -19,3 +19,30 @@ class NonFiniteGradientError(FleetError):
 
 class ServerUnavailableError(FleetError):
     """A server was silent for `timeout_s`, or has lost this worker's requests or tables."""
+
+
+class InvalidDistributionError(FleetError, ValueError, RuntimeError):
+    """The first row, of those given to the sampler, that cannot be drawn from.
+
+    Attributes:
+        reason: "nan", "inf", "negative", "no_mass", or "too_few" positive entries.
+        row: Counted over the leading dimensions, flattened.
+        column: Of the first bad entry. None for "no_mass" and "too_few".
+        value: That entry, or None.
+    """
+
+    def __init__(
+        self,
+        message: str,
+        *,
+        reason: str | None = None,
+        row: int | None = None,
+        column: int | None = None,
+        value: float | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.reason, self.row, self.column, self.value = reason, row, column, value
+
+
+class ArgumentError(ConfigurationError, RuntimeError):
+    """Not public: a `ConfigurationError` where the torch call that ours replaces raises this."""

@@ -3,10 +3,12 @@
 
 #include <cstdint>
 
+#include "portable.h"
+
 namespace fleetps {
 
 // The SplitMix64 finaliser: a bijection in which every input bit reaches every output bit.
-inline uint64_t mix(uint64_t x) {
+FLEETPS_PORTABLE inline uint64_t mix(uint64_t x) {
   x = (x ^ (x >> 30)) * 0xbf58476d1ce4e5b9ULL;
   x = (x ^ (x >> 27)) * 0x94d049bb133111ebULL;
   return x ^ (x >> 31);

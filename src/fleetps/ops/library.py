@@ -11,12 +11,18 @@ _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 _LIBRARY = torch.library.Library("fleetps", "DEF")
 
 
-def op(schema: str, fake: Callable[..., Any]) -> Callable[[_Kernel], _Kernel]:
-    """Registers a CPU kernel, and stands in for it with the op, which has the same signature."""
+def op(
+    schema: str,
+    fake: Callable[..., Any],
+    devices: tuple[str, ...] = ("CPU",),
+    tags: tuple[torch.Tag, ...] = (),
+) -> Callable[[_Kernel], _Kernel]:
+    """Registers a kernel, and stands in for it with the op, which has the same signature."""
 
     def register(kernel: _Kernel) -> _Kernel:
-        name = _LIBRARY.define(schema)
-        _LIBRARY.impl(name, kernel, "CPU")
+        name = _LIBRARY.define(schema, tags=tags)
+        for device in devices:
+            _LIBRARY.impl(name, kernel, device)
         torch.library.register_fake(f"fleetps::{name}", fake, lib=_LIBRARY)
         return cast(_Kernel, getattr(torch.ops.fleetps, name).default)
 

@@ -104,7 +104,7 @@ class Stepper:
         if problem := push.find_nonfinite():
             raise NonFiniteGradientError(
                 f"{subject} {problem} (worker {self._worker}, step {self._count}).\n"
-                "Nothing was pushed. Run the step under torch.autograd.detect_anomaly() to find "
+                "Nothing was pushed. Run the step under fleetps.trace_nonfinite(model) to find "
                 'where it began, or wrap with strategy.on_nonfinite = "skip".'
             )
         return push

@@ -1,9 +1,14 @@
 // The worker's kernels, over raw addresses. `fleetps.ops` checks types and sizes first.
 #include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
 
+#include <array>
 #include <cstring>
+#include <optional>
 
+#include "binding/casters.h"
 #include "cpu/ids.h"
+#include "cpu/multinomial.h"
 #include "cpu/rows.h"
 
 namespace py = pybind11;
@@ -11,32 +16,11 @@ namespace py = pybind11;
 namespace fleetps {
 namespace {
 
-// A tensor's `data_ptr()`, which becomes whatever pointer a kernel takes.
-struct Address {
-  uintptr_t value;
-  template <class T>
-  operator T*() const {
-    return reinterpret_cast<T*>(value);
-  }
-};
-
 bool differ(const void* a, const void* b, size_t bytes) {
   return bytes > 0 && std::memcmp(a, b, bytes) != 0;
 }
 
 }  // namespace
-}  // namespace fleetps
-
-template <>
-struct pybind11::detail::type_caster<fleetps::Address> {
-  PYBIND11_TYPE_CASTER(fleetps::Address, const_name("int"));
-  bool load(handle source, bool) {
-    value.value = source.cast<uintptr_t>();
-    return true;
-  }
-};
-
-namespace fleetps {
 
 void bind_kernels(py::module_& m) {
   const auto def = [&](const char* name, auto kernel) {
@@ -66,6 +50,12 @@ void bind_kernels(py::module_& m) {
                        Address offsets, int64_t bags, Address weights, bool mean,
                        Address gradients, int64_t stride) {
     add_pooled({sums, count, dim}, {positions, n, offsets, bags, weights, mean}, gradients, stride);
+  });
+  def("multinomial", [](Draws draws, bool replacement, Address seed, int threads, Address out) {
+    const uint64_t* bits = seed;
+    const Failure failure = multinomial(draws, replacement, *bits, threads, out);
+    using Words = std::array<int64_t, sizeof failure / sizeof(int64_t)>;
+    return failure.failed ? std::optional(bit_cast<Words>(failure)) : std::nullopt;
   });
   def("finite_prefix", [](Address values, int64_t n) { return finite_prefix(values, n); });
   def("differ", [](Address a, Address b, size_t bytes) { return differ(a, b, bytes); });
