@@ -4,6 +4,7 @@ import argparse
 
 import lookup
 import memory
+import sampler
 import throughput
 import torch
 
@@ -12,7 +13,7 @@ from fleetps import _native
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=15)
-    parser.add_argument("--only", choices=["throughput", "lookup", "memory"])
+    parser.add_argument("--only", choices=["throughput", "lookup", "memory", "sampler", "gpu"])
     args = parser.parse_args()
     torch.set_num_threads(1)
     torch.manual_seed(0)
@@ -23,3 +24,8 @@ if __name__ == "__main__":
         lookup.run(args.rounds)
     if args.only in (None, "memory"):
         memory.run()
+    if args.only in (None, "sampler"):
+        sampler.run(args.rounds, "cpu")
+    if args.only == "gpu":
+        print(torch.cuda.get_device_name())
+        sampler.run(args.rounds, "cuda")

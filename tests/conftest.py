@@ -42,11 +42,32 @@ def servers(request, processes):
     fleet.init(servers=processes.serve(getattr(request, "param", 2)))
 
 
+@contextlib.contextmanager
+def on_cpu_path(path):
+    chosen = _native.cpu_path()
+    if path == "avx2" and chosen != "avx2":
+        pytest.skip("this processor has no AVX2")
+    _native.set_cpu_path(path)
+    yield path
+    _native.set_cpu_path(chosen)
+
+
 @pytest.fixture(params=["avx2", "scalar"])
 def cpu_path(request):
-    chosen = _native.cpu_path()
-    if request.param == "avx2" and chosen != "avx2":
-        pytest.skip("this processor has no AVX2")
-    _native.set_cpu_path(request.param)
-    yield request.param
-    _native.set_cpu_path(chosen)
+    with on_cpu_path(request.param) as path:
+        yield path
+
+
+@pytest.fixture(params=["avx2", "scalar", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    """Runs a test on each of the CPU's paths, and on a GPU."""
+    if request.param == "cuda":
+        yield "cuda"
+    else:
+        with on_cpu_path(request.param):
+            yield "cpu"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no GPU")

@@ -156,3 +156,20 @@ def assert_same(model, oracle, tolerance=2e-5):
     torch.testing.assert_close(
         model.state_dict(), oracle.state_dict(), rtol=tolerance, atol=tolerance
     )
+
+
+def assert_frequencies(drawn, weights):
+    """A chi-square test at 1e-6. Categories with under 10 expected draws are pooled."""
+    weights = weights.detach().cpu().double()
+    counts = drawn.flatten().cpu().bincount(minlength=len(weights))
+    assert counts[weights == 0].sum() == 0, "an entry with no mass was drawn"
+    expected = weights / weights.sum() * drawn.numel()
+    rare = expected < 10
+    bins = torch.where(
+        rare, ((expected * rare).cumsum(0) // 20).long(), -1 - torch.arange(len(rare))
+    )
+    _, bins = bins.unique(return_inverse=True)
+    counts, expected = bins.bincount(counts.double()), bins.bincount(expected)
+    statistic = ((counts - expected).square() / expected.clamp(min=5)).sum()
+    freedom = max(int((expected > 0).sum()) - 1, 1)
+    assert torch.special.gammaincc(statistic.new_tensor(freedom / 2), statistic / 2) > 1e-6

@@ -121,11 +121,22 @@ def test_kernels_refuse_what_would_read_or_write_out_of_bounds():
         ops.unflatten_([rows], torch.zeros(7))
 
 
+def sampler_samples(device):
+    weights, seed = torch.rand(2, 3, 700, device=device), torch.tensor(5, device=device)
+    status = torch.zeros(6, dtype=torch.int64, device=device)
+    draws = [
+        (weights, 2, False, False, seed),
+        (weights[0].t().half().requires_grad_(), 4, True, True, seed),
+    ]
+    bad = (-weights, 1, False, False, seed)
+    return {"multinomial": draws, "multinomial_deferred": [(*d, status) for d in [*draws, bad]]}
+
+
 def opcheck_samples():
     ids, rows = torch.tensor([[5, -1, 5], [2**62, 9, 9]]), torch.randn(4, 3)
     unique = ops.unique(ids, 2)
     bags = unique.positions.flatten(), torch.tensor([0, 2, 2, 6])
-    return {
+    return sampler_samples("cpu") | {
         "unique": [(ids, 1), (ids.t(), 3)],
         "locate": [(unique.slots, unique.ids, ids + 4)],
         "gather": [(rows, unique.positions)],
@@ -141,5 +152,13 @@ def opcheck_samples():
 @pytest.mark.parametrize("name", list(torch.ops.fleetps))
 def test_every_registered_op_passes_opcheck(name):
     for arguments in opcheck_samples()[name]:
+        results = torch.library.opcheck(getattr(torch.ops.fleetps, name).default, arguments)
+        assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["multinomial", "multinomial_deferred"])
+def test_the_cuda_ops_pass_opcheck(name):
+    for arguments in sampler_samples("cuda")[name]:
         results = torch.library.opcheck(getattr(torch.ops.fleetps, name).default, arguments)
         assert set(results.values()) == {"SUCCESS"}

@@ -43,7 +43,8 @@ class Categorical(torch.distributions.Categorical):
                 "dimension."
             )
         torch.distributions.Distribution.__init__(self, given.shape[:-1], validate_args=False)
-        checks = type(self)._validate_args if validate_args is None else validate_args
+        # Not torch's default, which the first `torch.compile` turns off for the whole process.
+        checks = validate_args is None or validate_args
         self._validate_args, self._deferred = checks and deferred is None, deferred
         self._unchecked: tuple[Tensor, bool] | None = given.detach(), probs is None
         if checks or deferred is not None:

@@ -25,7 +25,7 @@ class DeferredCheck:
             self._status = torch.zeros(_ops.STATUS_WORDS, dtype=torch.int64, device=device)
 
     def check(self) -> None:
-        """Raises the first failure since the last check, and forgets it. It waits for the device."""
+        """Raises the first failure since the last check, and forgets it. Waits for the device."""
         if self._status.is_cuda:
             torch.cuda.synchronize(self._status.device)  # The draws may be on any stream.
         if (failure := self._status.tolist())[0]:

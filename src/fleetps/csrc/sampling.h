@@ -37,11 +37,37 @@ struct Failure {
   double value;
 };
 
-// Number `index` of the seed's stream, in (0, 1).
-FLEETPS_PORTABLE inline double uniform(uint64_t seed, int64_t index) {
-  const uint64_t bits = mix(seed + static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15ULL);
+FLEETPS_PORTABLE inline uint64_t random_bits(uint64_t seed, int64_t index) {
+  return mix(seed + static_cast<uint64_t>(index) * 0x9e3779b97f4a7c15ULL);
+}
+
+// In (0, 1).
+FLEETPS_PORTABLE inline double as_fraction(uint64_t bits) {
   return static_cast<int64_t>(bits >> 11 | 1) * 0x1p-53;
 }
+
+FLEETPS_PORTABLE inline double uniform(uint64_t seed, int64_t index) {
+  return as_fraction(random_bits(seed, index));
+}
+
+// The uniform numbers of one row's race. One hash gives the leading 16 bits of four of them, and
+// those are enough to rule nearly every entry out.
+class RaceNumbers {
+ public:
+  FLEETPS_PORTABLE RaceNumbers(uint64_t seed, int64_t row, int64_t columns)
+      : seed_(seed), start_(row * ((columns + 3) / 4)) {}
+
+  FLEETPS_PORTABLE uint64_t leading(int64_t quad) const { return random_bits(seed_, start_ + quad); }
+
+  FLEETPS_PORTABLE double at(int64_t column) const {
+    const uint64_t rest = random_bits(mix(~seed_), 4 * start_ + column);
+    return as_fraction(leading(column / 4) >> 16 * (column & 3) << 48 | rest >> 16);
+  }
+
+ private:
+  uint64_t seed_;
+  int64_t start_;
+};
 
 // The first of `n` running totals above `target`, which must lie below the last one.
 // What adds nothing to the total is never the first above anything.
@@ -51,14 +77,14 @@ FLEETPS_PORTABLE inline int64_t first_above(const double* totals, int64_t n, dou
   return first;
 }
 
-// Picks one of `n` tiles by `u` in [0, 1), and turns `u` into the same within that tile.
-FLEETPS_PORTABLE inline int64_t pick_tile(const double* totals, int64_t n, double& u) {
+// Picks one of `n` parts by `u` in [0, 1), and turns `u` into the same within that part.
+FLEETPS_PORTABLE inline int64_t pick_part(const double* totals, int64_t n, double& u) {
   const double target = u * totals[n - 1];
-  const int64_t tile = first_above(totals, n, target);
-  const double before = tile > 0 ? totals[tile - 1] : 0;
-  u = (target - before) / (totals[tile] - before);
+  const int64_t part = first_above(totals, n, target);
+  const double before = part > 0 ? totals[part - 1] : 0;
+  u = (target - before) / (totals[part] - before);
   u = u < 1 ? u : 1 - 0x1p-53;
-  return tile;
+  return part;
 }
 
 // How to read entries of type `T`, which are logits or weights.
@@ -99,7 +125,7 @@ struct Entry {
   FLEETPS_PORTABLE static double key(Real x, double u) {
     if (!is_valid(x)) return INFINITY;
     if (x == kNothing) return -INFINITY;
-    const double wait = -log1p(-u);
+    const double wait = -log(1 - u);
     if (!kLogits) return (kDouble ? log(double{x}) - log(wait) : log(x / wait)) / 2;
     // Rounding would swallow the noise of a huge logit, such as a mask's, and equal ones would
     // always win in one order. So it grows with them, staying below the gap between two floats.

@@ -35,7 +35,7 @@ int64_t sample_rows(const Draws& draws, bool replacement, uint64_t seed, int thr
     int64_t bad = draws.rows;
     for (int64_t number = first; number < last; ++number) {
       int64_t* drawn = out + number * draws.samples;
-      if (sample(E::row(draws, number), number, drawn)) continue;
+      if (sample(Row<typename E::Real>(draws, number), number, drawn)) continue;
       std::fill_n(drawn, draws.samples, 0);
       bad = std::min(bad, number);
     }
@@ -46,8 +46,9 @@ int64_t sample_rows(const Draws& draws, bool replacement, uint64_t seed, int thr
     return each_row([&](auto... row) { return race.sample(row...); });
   }
   TileSampler<E> tiles(draws, seed, threads);
-  if (0 < draws.columns && draws.columns <= tiles.kTile) {
-    return dispatch([&] { return each_row([&](auto... row) { return tiles.sample_narrow(row...); }); });
+  if (0 < draws.columns && draws.columns <= tiles.kNarrow) {
+    const auto narrow = [&](auto... row) { return tiles.sample_narrow(row...); };
+    return dispatch([&] { return each_row(narrow); });
   }
   return each_row([&](auto... row) { return tiles.sample(row...); });
 }
@@ -63,9 +64,10 @@ Failure multinomial(const Draws& draws, bool replacement, uint64_t seed, int thr
   if (draws.rows == 0) return failure;
   with_entry(draws, [&](auto entry) {
     using E = decltype(entry);
+    using Wide = Entry<typename E::Real, E::kLogits>;
     std::vector<int64_t> bad(within > 1 ? 1 : across);
     parallel_for(draws.rows, bad.size(), [&](int part, int64_t first, int64_t last) {
-      bad[part] = sample_rows<E>(draws, replacement, seed, within, first, last, out);
+      bad[part] = sample_rows<Wide>(draws, replacement, seed, within, first, last, out);
     });
     const int64_t first_bad = *std::min_element(bad.begin(), bad.end());
     if (first_bad < draws.rows) failure = diagnose<E>(draws, first_bad);

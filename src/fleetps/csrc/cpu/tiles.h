@@ -1,4 +1,4 @@
-// Draws with replacement from one row, by its tiles' totals. `sampling.h` has the method.
+// Draws with replacement from one row. A draw picks a tile, a group in it, and an entry in that.
 #pragma once
 
 #include <algorithm>
@@ -6,48 +6,46 @@
 
 #include "cpu/dispatch.h"
 #include "cpu/parallel.h"
+#include "cpu/sums.h"
 #include "sampling.h"
 
 namespace fleetps {
 
 template <class E>
 class TileSampler {
-  using T = typename E::Stored;
   using Real = typename E::Real;
+  static constexpr int64_t kGroup = 32, kGroups = 32, kTile = kGroups * kGroup;
 
  public:
-  static constexpr int64_t kTile = 512;
+  static constexpr int kNarrow = 96;
 
   TileSampler(const Draws& draws, uint64_t seed, int threads)
       : columns_(draws.columns), samples_(draws.samples), seed_(seed), threads_(threads),
         tiles_((columns_ + kTile - 1) / kTile), totals_(tiles_), peaks_(tiles_),
-        every_total_(tiles_ > 1 && samples_ > tiles_ ? columns_ : 0) {}
+        group_totals_(samples_ > tiles_ ? tiles_ * kGroups : 0) {}
 
   // Returns false for a bad row. `number` is the row's.
-  bool sample(const T* row, int64_t number, int64_t* out) {
+  bool sample(Row<Real> row, int64_t number, int64_t* out) {
     if (tiles_ == 0 || !total_tiles(row)) return false;
     parallel_for(samples_, samples_ > 256 ? threads_ : 1, [=](int, int64_t first, int64_t last) {
       dispatch([=] {
-        double totals[kTile];
         for (int64_t s = first; s < last; ++s) {
-          double u = uniform(seed_, number * samples_ + s);
-          const int64_t tile = pick_tile(totals_.data(), tiles_, u), start = tile * kTile;
-          const int64_t n = size(tile);
-          if (every_total_.empty()) total_entries(row + start, n, peaks_[tile], totals);
-          const double* running = every_total_.empty() ? totals : &every_total_[start];
-          out[s] = start + first_above(running, n, u * running[n - 1]);
+          out[s] = draw(row, uniform(seed_, number * samples_ + s));
         }
       });
     });
     return true;
   }
 
-  // The same for a row of one tile, with no call in it, for a caller that is in `dispatch`.
-  bool sample_narrow(const T* row, int64_t number, int64_t* out) const {
-    double totals[kTile];
+  // The same for a row of 1 to `kNarrow` entries. Call it inside `dispatch`.
+  bool sample_narrow(Row<Real> row, int64_t number, int64_t* out) const {
+    double totals[kNarrow];
+    Real buffer[kNarrow];
     const int64_t n = columns_;
+    const Real* x = row.read(0, n, buffer);
     // float64 totals of narrower weights need no unit.
-    total_entries(row, n, E::kLogits || E::kDouble ? peak_of(row, n) : 1, totals);
+    const Real peak = E::kLogits || E::kDouble ? Sums<E>::peak(x, n) : 1;
+    Sums<E>::template running<kNarrow>(x, n, peak, totals);
     if (!(totals[n - 1] > 0)) return false;
     for (int64_t s = 0; s < samples_; ++s) {
       out[s] = first_above(totals, n, uniform(seed_, number * samples_ + s) * totals[n - 1]);
@@ -56,77 +54,16 @@ class TileSampler {
   }
 
  private:
-  static constexpr int kLanes = 128 / sizeof(Real);  // Four vectors, so that additions overlap.
-  using Bits = std::conditional_t<E::kDouble, uint64_t, uint32_t>;
+  int64_t size(int64_t start, int64_t most) const { return std::min(most, columns_ - start); }
 
-  int64_t size(int64_t tile) const { return std::min(kTile, columns_ - tile * kTile); }
-
-  // Calls `f(lane, entry)` for each entry.
-  template <class F>
-  static void in_lanes(const T* x, int64_t n, F f) {
-    for (; n >= kLanes; n -= kLanes, x += kLanes) {
-#pragma omp simd
-      for (int lane = 0; lane < kLanes; ++lane) f(lane, widen(x[lane]));
-    }
-    for (int lane = 0; lane < n; ++lane) f(lane, widen(x[lane]));
-  }
-
-  template <class V, class F>
-  static V fold(V (&lanes)[kLanes], F f) {
-#pragma GCC unroll 8
-    for (int half = kLanes / 2; half > 0; half /= 2) {
-#pragma omp simd
-      for (int lane = 0; lane < half; ++lane) lanes[lane] = f(lanes[lane], lanes[lane + half]);
-    }
-    return lanes[0];
-  }
-
-  static Real peak_of(const T* x, int64_t n) {
-    // In this order of bits, floats compare as integers do, and an integer maximum vectorises.
-    using Signed = std::make_signed_t<Bits>;
-    const auto flip = [](Signed bits) { return bits ^ Signed(Bits(bits < 0 ? -1 : 0) >> 1); };
-    Signed peak = flip(bit_cast<Signed>(E::kLowestPeak));
-    for (int64_t i = 0; i < n; ++i) peak = std::max(peak, flip(bit_cast<Signed>(widen(x[i]))));
-    return bit_cast<Real>(flip(peak));
-  }
-
-  // The tile's mass in the unit of `peak`, which it sets. NaN if an entry is bad.
-  static double mass_of(const T* x, int64_t n, Real& peak) {
-    const auto add = [](Real a, Real b) { return a + b; };
-    if constexpr (!E::kLogits) {
-      Real sums[kLanes] = {};
-      Bits tops[kLanes] = {};
-      in_lanes(x, n, [&](int lane, Real value) {
-        sums[lane] += value;
-        tops[lane] = std::max(tops[lane], bit_cast<Bits>(value));
-      });
-      // As unsigned bits, NaN, infinity and whatever has a sign all lie above any plain weight.
-      const Bits top = fold(tops, [](Bits a, Bits b) { return std::max(a, b); });
-      peak = bit_cast<Real>(top);
-      if (top <= bit_cast<Bits>(E::kLarge)) return double{fold(sums, add)} * E::scale(peak);
-    }
-    const Real found = peak = peak_of(x, n);
-    Real sums[kLanes] = {};
-    in_lanes(x, n, [&](int lane, Real value) { sums[lane] += E::weight(value, found); });
-    return fold(sums, add);
-  }
-
-  static void total_entries(const T* x, int64_t n, Real peak, double* totals) {
-    Real weights[kTile];
-    for (int64_t i = 0; i < n; ++i) weights[i] = E::weight(widen(x[i]), peak);
-    double total = 0;
-    for (int64_t i = 0; i < n; ++i) totals[i] = total += weights[i];
-  }
-
-  bool total_tiles(const T* row) {
+  bool total_tiles(Row<Real> row) {
     parallel_for(tiles_, threads_, [=](int, int64_t first, int64_t last) {
       dispatch([=] {
         for (int64_t tile = first; tile < last; ++tile) {
-          const T* x = row + tile * kTile;
-          totals_[tile] = mass_of(x, size(tile), peaks_[tile]);
-          // With more draws than tiles, reading every tile again once is cheaper.
-          if (every_total_.empty()) continue;
-          total_entries(x, size(tile), peaks_[tile], &every_total_[tile * kTile]);
+          Real buffer[kTile];
+          const int64_t start = tile * kTile, n = size(start, kTile);
+          totals_[tile] = Sums<E>::mass_and_peak(row.read(start, n, buffer), n, peaks_[tile]);
+          if (!group_totals_.empty()) total_groups(row, tile, &group_totals_[tile * kGroups]);
         }
       });
     });
@@ -138,13 +75,37 @@ class TileSampler {
     return total > 0;
   }
 
+  // Groups past the end of the row add nothing.
+  void total_groups(Row<Real> row, int64_t tile, double* totals) const {
+    Real buffer[kTile];
+    const int64_t n = size(tile * kTile, kTile);
+    const Real *x = row.read(tile * kTile, n, buffer), peak = peaks_[tile];
+    double total = 0;
+    for (int64_t group = 0, start = 0; group < kGroups; ++group, start += kGroup) {
+      if (start < n) total += Sums<E>::mass(x + start, std::min(kGroup, n - start), peak);
+      totals[group] = total;
+    }
+  }
+
+  int64_t draw(Row<Real> row, double u) const {
+    double of_groups[kGroups], of_entries[kGroup];
+    const int64_t tile = pick_part(totals_.data(), tiles_, u);
+    if (group_totals_.empty()) total_groups(row, tile, of_groups);
+    const double* groups = group_totals_.empty() ? of_groups : &group_totals_[tile * kGroups];
+    const int64_t start = tile * kTile + pick_part(groups, kGroups, u) * kGroup;
+    const int64_t n = size(start, kGroup);
+    Real buffer[kGroup];
+    Sums<E>::template running<kGroup>(row.read(start, n, buffer), n, peaks_[tile], of_entries);
+    return start + first_above(of_entries, n, u * of_entries[n - 1]);
+  }
+
   int64_t columns_, samples_;
   uint64_t seed_;
   int threads_;
   int64_t tiles_;
   std::vector<double> totals_;
   std::vector<Real> peaks_;
-  std::vector<double> every_total_;  // Each tile's running totals, or empty.
+  std::vector<double> group_totals_;  // Kept only where there are more draws than tiles.
 };
 
 }  // namespace fleetps

@@ -113,7 +113,7 @@ __global__ void draw(Draws draws, const uint64_t* seed, Scratch scratch, int64_t
     double u = uniform(*seed, number);
     bool is_good = tiles == 1 || scratch.totals[row * tiles + tiles - 1] > 0;
     if (is_good) {
-      const int64_t tile = tiles == 1 ? 0 : pick_tile(scratch.totals + row * tiles, tiles, u);
+      const int64_t tile = tiles == 1 ? 0 : pick_part(scratch.totals + row * tiles, tiles, u);
       is_good = pick_entry<E, kLanes>(E::row(draws, row), tile * kTile<kLanes>, draws.columns, u,
                                       lane, out + number);
     }
@@ -127,7 +127,7 @@ __global__ void make_keys(Draws draws, int64_t width, const uint64_t* seed, doub
   for_each_team<1>(draws.rows * width, [&](int64_t at, int) {
     const int64_t row = at / width, column = at - row * width;
     const auto value = column < draws.columns ? widen(E::row(draws, row)[column]) : E::kNothing;
-    keys[at] = E::key(value, uniform(*seed, row * draws.columns + column));
+    keys[at] = E::key(value, RaceNumbers(*seed, row, draws.columns).at(column));
   });
 }
 

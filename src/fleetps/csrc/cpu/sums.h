@@ -1,0 +1,121 @@
+// The sampler's vector loops over a run of entries. Call them inside `dispatch`.
+#pragma once
+
+#include <algorithm>
+
+#include "sampling.h"
+
+namespace fleetps {
+
+// One row of the input. 16-bit entries are read as floats, so they share the loops of those.
+template <class Real>
+class Row {
+ public:
+  Row(const Draws& draws, int64_t number)
+      : data_(draws.data), first_(number * draws.row_stride), dtype_(draws.dtype) {}
+
+  // Entries [start, start + n). They are copied to `buffer` only if they must be widened.
+  const Real* read(int64_t start, int64_t n, Real* buffer) const {
+    const auto copy = [=](auto stored) {
+      const auto* x = static_cast<const decltype(stored)*>(data_) + first_ + start;
+      for (int64_t i = 0; i < n; ++i) buffer[i] = widen(x[i]);
+      return buffer;
+    };
+    if constexpr (std::is_same_v<Real, float>) {
+      if (dtype_ == Dtype::float16) return copy(Float16());
+      if (dtype_ == Dtype::bfloat16) return copy(BFloat16());
+    }
+    return static_cast<const Real*>(data_) + first_ + start;
+  }
+
+ private:
+  const void* data_;
+  int64_t first_;
+  Dtype dtype_;
+};
+
+template <class E>
+class Sums {
+  using Real = typename E::Real;
+
+ public:
+  static Real peak(const Real* x, int64_t n) {
+    // With these bits flipped, floats compare as integers do, and an integer maximum vectorises.
+    using Signed = std::make_signed_t<Bits>;
+    const auto flip = [](Signed bits) { return bits ^ Signed(Bits(bits < 0 ? -1 : 0) >> 1); };
+    Signed most = flip(bit_cast<Signed>(E::kLowestPeak));
+    for (int64_t i = 0; i < n; ++i) most = std::max(most, flip(bit_cast<Signed>(x[i])));
+    return bit_cast<Real>(flip(most));
+  }
+
+  // The mass in the unit of `peak`, or NaN if an entry is bad.
+  static Real mass(const Real* x, int64_t n, Real peak) {
+    Reals sums[kWays] = {};
+    in_vectors(x, n, [=](Real value) { return E::weight(value, peak); },
+               [&](int way, const Reals& weights) { sums[way] += weights; });
+    return sum(sums);
+  }
+
+  // The same, finding the peak on the way. Nearly all of the sampler's time is spent here.
+  static double mass_and_peak(const Real* x, int64_t n, Real& found) {
+    if constexpr (!E::kLogits) {
+      Reals sums[kWays] = {};
+      Words tops = {};
+      in_vectors(x, n, [](Real value) { return value; }, [&](int way, const Reals& weights) {
+        sums[way] += weights;
+        const Words bits = reinterpret_cast<Words>(weights);
+        tops = tops > bits ? tops : bits;
+      });
+      Bits top = 0;
+      for (int lane = 0; lane < kWidth; ++lane) top = std::max<Bits>(top, +tops[lane]);
+      found = bit_cast<Real>(top);
+      // As unsigned bits, NaN, infinity and whatever has a sign all lie above any plain weight.
+      if (top <= bit_cast<Bits>(E::kLarge)) return double{sum(sums)} * E::scale(found);
+    }
+    return mass(x, n, found = peak(x, n));
+  }
+
+  // The running totals of at most `kMost` entries.
+  template <int kMost>
+  static void running(const Real* x, int64_t n, Real peak, double* totals) {
+    Real weights[kMost];
+    for (int64_t i = 0; i < n; ++i) weights[i] = E::weight(x[i], peak);
+    double total = 0;
+    for (int64_t i = 0; i < n; ++i) totals[i] = total += weights[i];
+  }
+
+ private:
+  using Bits = std::conditional_t<E::kDouble, uint64_t, uint32_t>;
+  typedef Real Reals __attribute__((vector_size(32)));
+  typedef Bits Words __attribute__((vector_size(32)));
+  static constexpr int kWidth = 32 / sizeof(Real), kWays = 4;  // So that additions overlap.
+
+  static Real sum(const Reals (&ways)[kWays]) {
+    const Reals all = (ways[0] + ways[1]) + (ways[2] + ways[3]);
+    const Real low = (all[0] + all[1]) + (all[2] + all[3]);
+    if constexpr (kWidth == 8) return low + ((all[4] + all[5]) + (all[6] + all[7]));
+    return low;
+  }
+
+  // Calls `use(way, vector)` with the entries under `map`, and entries of no mass after the last.
+  template <class Map, class Use>
+  static void in_vectors(const Real* x, int64_t n, Map map, Use use) {
+    const auto take = [&](const Real* entries) {
+#pragma GCC unroll 4
+      for (int way = 0; way < kWays; ++way) {
+        Reals next = {};
+#pragma omp simd
+        for (int i = 0; i < kWidth; ++i) next[i] = map(entries[way * kWidth + i]);
+        use(way, next);
+      }
+    };
+    constexpr int kStep = kWays * kWidth;
+    for (; n >= kStep; n -= kStep, x += kStep) take(x);
+    if (n == 0) return;
+    Real rest[kStep];
+    for (int i = 0; i < kStep; ++i) rest[i] = i < n ? x[i] : E::kNothing;
+    take(rest);
+  }
+};
+
+}  // namespace fleetps

@@ -1,0 +1,113 @@
+// Many threads use the kernels and the sampler at once, on shared input, each with a table of its
+// own, as a worker's threads and embedded servers do.
+#include <atomic>
+#include <map>
+#include <thread>
+
+#include "cpu/ids.h"
+#include "cpu/multinomial.h"
+#include "cpu/rows.h"
+#include "cpu/sparse_table.h"
+#include "cpu/update.h"
+#include "harness.h"
+
+using namespace fleetps;
+
+namespace {
+
+constexpr int kThreads = 6, kRounds = 12;
+
+// Through growth, widening and erasure, against a map. The values are integers, so sums are exact.
+void train_table(const std::vector<uint64_t>& all_ids, int64_t dim, int seed) {
+  std::mt19937 random(seed);
+  SparseTable table(dim, {false, 0, 0});
+  std::map<uint64_t, float> oracle;
+  for (int round = 0; round < kRounds; ++round) {
+    const int64_t n = round == 3 ? 0 : random() % 3000;
+    const uint64_t* ids = &all_ids[random() % (all_ids.size() - n)];
+    std::vector<int32_t> slots(3 * n + 1), positions(n), located(n);
+    std::vector<uint64_t> distinct(n);
+    int64_t counts[3];
+    const BatchIndex index{slots.data(), 3 * n + 1, distinct.data()};
+    const int64_t rows = unique(ids, n, 3, index, positions.data(), counts);
+    locate(index, rows, ids, n, located.data());
+    CHECK(located == positions);
+
+    std::vector<float> pulled(rows * dim), out(n * dim), sums(rows * dim), ones(n * dim, 1), bag(dim);
+    table.read(distinct.data(), rows, 0, false, pulled.data());
+    gather({pulled.data(), rows, dim}, positions.data(), n, out.data());
+    double total = 0;
+    for (int64_t i = 0; i < n; ++i) {
+      CHECK(out[i * dim + dim - 1] == oracle[ids[i]]);
+      total += oracle[ids[i]];
+    }
+    const int64_t offsets[] = {0, n};
+    const Bags bags{positions.data(), n, offsets, 1, nullptr, false};
+    pool({pulled.data(), rows, dim}, bags, bag.data());
+    CHECK(bag[0] == total);
+
+    add_gathered({sums.data(), rows, dim}, positions.data(), {ones.data(), 1, n, 0, dim});
+    add_pooled({sums.data(), rows, dim}, bags, ones.data(), dim);
+    CHECK(finite_prefix(sums.data(), rows * dim) == rows * dim);
+    CHECK(!table.push(Settings{}, distinct.data(), rows, sums.data()));
+    for (int64_t i = 0; i < n; ++i) oracle[ids[i]] += 2;
+
+    Settings still{};  // Each rule moves its state, and at this rate no weight.
+    still.rule = Rule(1 + round % 4), still.eps = 1, still.momentum = 0.5, still.amsgrad = true;
+    CHECK(!table.push(still, distinct.data(), rows, sums.data()));
+    std::vector<float> dense((1 + kMaxSlots) * sums.size());
+    CHECK(!update_dense(still, 1, dense.data(), sums.size(), sums.data(), sums.size()));
+
+    CHECK(table.erase(distinct.data(), rows / 3) == rows / 3);
+    for (int64_t i = 0; i < rows / 3; ++i) oracle.erase(distinct[i]);
+    CHECK(table.scan(0, table.end()).size() == oracle.size());
+  }
+}
+
+void sample(const Draws& draws, int threads) {
+  for (const bool replacement : {true, false}) {
+    std::vector<int64_t> alone(draws.rows * draws.samples), shared(alone.size());
+    const bool failed = multinomial(draws, replacement, threads, 1, alone.data()).failed;
+    CHECK(multinomial(draws, replacement, threads, threads, shared.data()).failed == failed);
+    CHECK(shared == alone);
+  }
+}
+
+thread_local int team_size = 1, team_member = 0;
+
+}  // namespace
+
+// The OpenMP calls that the kernels make, over threads whose ordering ThreadSanitizer can see.
+extern "C" int omp_get_num_threads() { return team_size; }
+extern "C" int omp_get_thread_num() { return team_member; }
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned size, unsigned) {
+  std::vector<std::jthread> team;
+  for (unsigned member = 0; member < size; ++member) {
+    team.emplace_back([=] { team_size = size, team_member = member, body(data); });
+  }
+}
+
+int stress() {
+  std::mt19937_64 random(0);
+  std::vector<uint64_t> ids(20000);
+  for (uint64_t& id : ids) id = (random() % 8000) * 0x9e3779b97f4a7c15ULL;
+  std::vector<Rows> inputs;
+  inputs.reserve(32);
+  for (int kind = 0; kind < 8; ++kind) {
+    inputs.emplace_back(Dtype(kind / 2), kind % 2, 1, 100001, 300);
+    inputs.emplace_back(Dtype(kind / 2), kind % 2, 1200, 17 + 16 * kind, 2);
+    inputs.back().set(700, 3, NAN);
+  }
+  std::atomic<int> cases{0};
+  {
+    std::vector<std::jthread> threads;
+    for (int t = 0; t < kThreads; ++t) {
+      threads.emplace_back([&, t] {
+        const int64_t dims[kThreads] = {1, 7, 8, 16, 33, 128};
+        train_table(ids, dims[t], t);
+        for (size_t i = t % 3; i < inputs.size(); i += 3, ++cases) sample(inputs[i].draws, 2 + t / 3);
+      });
+    }
+  }
+  return cases;
+}

@@ -1,0 +1,98 @@
+import math
+
+import pytest
+import torch
+from support import assert_frequencies
+from torch import distributions
+
+from fleetps import Categorical, ConfigurationError, DeferredCheck, InvalidDistributionError
+
+both_kinds = pytest.mark.parametrize("kind", ["probs", "logits"])
+
+
+@both_kinds
+def test_values_and_gradients_are_torchs(device, kind):
+    given = (torch.rand(2, 3, 7, dtype=torch.float64, device=device) + 0.1).requires_grad_()
+    value, results = torch.randint(7, (4, 1, 3), device=device), []
+    for cls in (Categorical, distributions.Categorical):
+        d, other = cls(**{kind: given}), cls(logits=given.flip(-1))
+        outputs = [d.log_prob(value), d.entropy(), d.probs, distributions.kl_divergence(d, other)]
+        gradients = [
+            torch.autograd.grad(o.square().sum(), given, retain_graph=True) for o in outputs
+        ]
+        wider = d.expand((5, 2, 3))
+        shapes = [d.sample((4, 5)).shape, d.sample().shape, wider.sample().shape, d.param_shape]
+        results.append([outputs, gradients, shapes, d.mode, wider.entropy(), d.enumerate_support()])
+    torch.testing.assert_close(*results)
+    assert isinstance(Categorical(**{kind: given}), distributions.Categorical)
+
+
+@both_kinds
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_samples_come_as_often_as_log_prob_says(device, kind, dtype):
+    d = Categorical(**{kind: torch.tensor([[0.9, 0.1, 0], [0, 3, 1]]).to(device, dtype)})
+    drawn, chances = d.sample((20_000,)), d.log_prob(d.enumerate_support()).exp()
+    for row in range(2):
+        assert_frequencies(drawn[:, row], chances[:, row])
+    assert d.sample((0,)).shape == (0, 2)
+
+
+@pytest.mark.parametrize("gap", [90.0, 1e4, 3e38])
+def test_an_unlikely_action_has_a_finite_gradient(device, gap):
+    logits = torch.tensor([0, -gap], device=device, requires_grad=True)
+    d = Categorical(logits=logits)
+    log_prob = d.log_prob(torch.tensor(1, device=device))
+    (log_prob + 100 * d.entropy()).backward()
+    assert log_prob.item() == pytest.approx(-gap)
+    torch.testing.assert_close(logits.grad.cpu(), torch.tensor([-1.0, 1]))
+
+
+@pytest.mark.parametrize(
+    ("kind", "values"),
+    [("logits", [0, -math.inf, 0]), ("probs", [1.0, 0, 1]), ("probs", [3e38, -0.0, 3e38])],
+)
+def test_a_masked_action_spoils_no_gradient(device, kind, values):
+    given = torch.tensor(values, device=device, requires_grad=True)
+    d = Categorical(**{kind: given})
+    (100 * d.entropy() + d.log_prob(d.sample())).backward()
+    assert given.grad.isfinite().all()
+    assert d.entropy().item() == pytest.approx(math.log(2), rel=1e-4)
+    assert d.log_prob(torch.tensor(1, device=device)) == -math.inf
+
+
+@pytest.mark.parametrize(
+    ("kind", "values", "words"),
+    [
+        ("logits", [[0, 0], [1, math.nan]], "nan at row 1, column 1"),
+        ("logits", [0, math.inf], "inf at row 0, column 1"),
+        ("logits", [-math.inf, -math.inf], "no mass"),
+        ("probs", [-1.0, -3], "a negative weight, -1"),
+        ("probs", [0.0, 0], "no mass"),
+    ],
+)
+def test_a_bad_row_is_reported_as_it_was_given(device, kind, values, words):
+    given, deferred = {kind: torch.tensor(values, device=device)}, DeferredCheck(device)
+    unchecked = Categorical(**given, validate_args=False)
+    assert Categorical(**given, deferred=deferred).sample().flatten()[-1] == 0
+    for call in (lambda: Categorical(**given), unchecked.sample, deferred.check):
+        with pytest.raises(InvalidDistributionError, match=words):
+            call()
+
+
+def test_a_value_that_is_no_category_never_reaches_a_kernel(device):
+    logits, values = torch.zeros(2, device=device), torch.tensor([-1, 1, 2], device=device)
+    with pytest.raises(ValueError, match="support"):
+        Categorical(logits=logits).log_prob(values)
+    unchecked = Categorical(logits=logits, validate_args=False).log_prob(values)
+    assert unchecked.exp().tolist() == [0, 0.5, 0]
+
+
+def test_it_takes_exactly_one_keyword_and_building_it_draws_nothing():
+    given, state = torch.ones(2), torch.get_rng_state()
+    with pytest.raises(TypeError):
+        Categorical(given)
+    for arguments in ({}, {"probs": given, "logits": given}, {"probs": given[0]}):
+        with pytest.raises(ConfigurationError, match="either probs= or logits="):
+            Categorical(**arguments)
+    Categorical(probs=given)
+    assert torch.equal(state, torch.get_rng_state())

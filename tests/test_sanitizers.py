@@ -1,0 +1,24 @@
+"""The native code, and the CUDA kernels' source on host threads, under the sanitizers."""
+
+import re
+import subprocess
+
+import pytest
+from support import ROOT
+
+CSRC, NATIVE = ROOT / "src" / "fleetps" / "csrc", ROOT / "tests" / "native"
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("sanitizers", ["address,undefined,float-cast-overflow", "thread"])
+def test_the_native_tests_pass_under(sanitizers, tmp_path):
+    def run(*command):
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
+        assert done.returncode == 0, done.stderr[-8000:]
+        return done.stdout
+
+    compiler = ["g++", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-pthread"]
+    flags = ["-std=c++20", "-Wno-deprecated", "-g1", "-fopenmp", f"-I{NATIVE}", f"-I{CSRC}"]
+    run(*compiler, *flags, "-c", *CSRC.glob("cpu/*.cpp"), *NATIVE.glob("*.cpp"))
+    run(*compiler, *tmp_path.glob("*.o"), "-o", "native")
+    assert re.fullmatch(r"stress: [1-9]\d+ cases\ncuda on host: [1-9]\d+ cases\n", run("./native"))
