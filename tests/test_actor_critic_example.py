@@ -1,4 +1,3 @@
-import math
 import re
 
 from support import ROOT
@@ -19,7 +18,8 @@ def test_three_workers_learn_and_each_stops_by_itself(processes):
 
 
 def test_a_double_softmax_ends_in_a_nan_that_is_traced_to_its_log(processes):
-    output = processes.python(TRAIN, "--double-softmax").finish(succeeds=False)
-    assert math.isfinite(float(re.search(r"The loss is (\S+),", output)[1]))
-    assert "NonFiniteGradientError: the gradient of 'actor." in output
-    assert re.search(r"\(LogBackward0\), in log at .*train.py:\d+\n +log_probs = ", output)
+    output = processes.python(TRAIN, "--double-softmax", "--seed", 4).finish(succeeds=False)
+    refusal, _, trace = output.partition("\nFleetError: ")
+    assert "NonFiniteGradientError: the gradient of 'actor." in refusal
+    # Rounding decides whether the log or only its gradient overflows first.
+    assert re.search(r"in log at .*train.py:\d+\n +log_probs = logits.softmax", trace)

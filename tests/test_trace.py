@@ -14,8 +14,7 @@ from torch.nn.utils.rnn import pack_sequence
 from torch.utils.checkpoint import checkpoint
 
 import fleetps
-from fleetps import FleetError, fleet
-from fleetps.trace import trace_nonfinite
+from fleetps import FleetError, fleet, trace_nonfinite
 
 NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
@@ -273,9 +272,30 @@ def test_a_shared_module_is_checked_at_every_call():
     assert report(model, lambda: model(torch.tensor(0.5))).startswith("'0' (Apply) made nan in")
 
 
-def test_a_samplers_refusal_is_traced_to_where_the_nan_was_born():
-    model = Apply(lambda x: torch.multinomial(x / x.sum(), 1))
+@pytest.mark.parametrize(
+    "sample",
+    [
+        lambda p: torch.multinomial(p, 1),
+        lambda p: torch.distributions.Categorical(p).sample(),
+        lambda p: fleetps.multinomial(p, 1),
+        lambda p: fleetps.Categorical(probs=p).sample(),
+    ],
+)
+def test_a_samplers_refusal_is_traced_to_where_the_nan_was_born(sample):
+    model = Apply(lambda x: sample(x / x.sum()))
     assert "made nan at [0] in forward, in div" in report(model, lambda: model(torch.zeros(2)))
+
+
+def test_a_masked_policy_is_no_alarm_and_draws_the_same(device):
+    def step(model):
+        policy = model(torch.randn(50, 4, device=device))
+        actions = policy.sample()
+        (policy.log_prob(actions) + policy.entropy()).sum().backward()
+        return actions
+
+    illegal = torch.tensor([True, False, False], device=device)
+    head = Apply(lambda x: fleetps.Categorical(logits=x.masked_fill(illegal, -math.inf)))
+    assert_unchanged_by_tracing(nn.Sequential(nn.Linear(4, 3), head).to(device), step)
 
 
 def test_other_errors_pass_through_and_a_caught_one_leaves_no_trace():
