@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 NATIVE := $(shell find src/fleetps/csrc -type f)
 
-.PHONY: run test lint bench clean
+.PHONY: run test test-gpu lint bench clean
 
 run: $(VENV)/.examples
 	FLEETPS_SERVERS=2 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
@@ -12,6 +12,9 @@ run: $(VENV)/.examples
 
 test: $(VENV)/.test
 	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+
+test-gpu: $(VENV)/.test
+	PATH="$(abspath $(BIN)):$$PATH" .ci/gpu
 
 lint: $(VENV)/.lint
 	$(BIN)/ruff check .

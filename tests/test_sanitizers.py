@@ -9,11 +9,17 @@ from support import ROOT
 CSRC, NATIVE = ROOT / "src" / "fleetps" / "csrc", ROOT / "tests" / "native"
 
 
-@pytest.mark.timeout(600)
-@pytest.mark.parametrize("sanitizers", ["address,undefined,float-cast-overflow", "thread"])
-def test_the_native_tests_pass_under(sanitizers, tmp_path):
+@pytest.mark.parametrize(
+    ("sanitizers", "suites"),
+    [
+        ("address,undefined,float-cast-overflow", ["stress", "cuda_on_host"]),
+        ("thread", ["stress"]),  # Here a block's hundreds of threads would take minutes.
+    ],
+    ids=["address", "thread"],
+)
+def test_the_native_tests_pass_under(sanitizers, suites, tmp_path):
     def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=500)
+        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
         assert done.returncode == 0, done.stderr[-8000:]
         return done.stdout
 
@@ -21,4 +27,4 @@ def test_the_native_tests_pass_under(sanitizers, tmp_path):
     flags = ["-std=c++20", "-Wno-deprecated", "-g1", "-fopenmp", f"-I{NATIVE}", f"-I{CSRC}"]
     run(*compiler, *flags, "-c", *CSRC.glob("cpu/*.cpp"), *NATIVE.glob("*.cpp"))
     run(*compiler, *tmp_path.glob("*.o"), "-o", "native")
-    assert re.fullmatch(r"stress: [1-9]\d+ cases\ncuda on host: [1-9]\d+ cases\n", run("./native"))
+    assert re.findall(r"(\w+): [1-9]\d+ cases", run("./native", *suites)) == suites

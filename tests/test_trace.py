@@ -16,10 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import fleetps
 from fleetps import FleetError, fleet, trace_nonfinite
 
-NO_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=NO_GPU)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param
 
