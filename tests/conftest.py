@@ -7,7 +7,7 @@ from hypothesis import settings
 from support import Processes, clean_environment
 
 from fleetps import FleetError, _native, fleet
-from fleetps.worker import job as jobs
+from fleetps.worker import membership
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -21,17 +21,17 @@ def fresh_process(monkeypatch):
     torch.set_num_threads(1)
     torch.manual_seed(0)
     yield
-    if jobs.existing():
+    if membership.existing():
         with contextlib.suppress(FleetError):
             fleet.stop_worker()
-    jobs._current = None
+    membership._current = None
 
 
 @pytest.fixture
 def processes(tmp_path):
     with contextlib.closing(Processes(tmp_path)) as started:
         yield started
-        if (job := jobs.existing()) and not job.stopped:  # While its servers still answer.
+        if (job := membership.existing()) and not job.stopped:  # While its servers still answer.
             with contextlib.suppress(FleetError):
                 fleet.stop_worker()
 

@@ -10,7 +10,13 @@ from fleetps.server.lifetime import UntilWorkersStop
 from fleetps.server.shard import Shard
 from fleetps.wire.protocol import PEER_TIMEOUT_S
 
-DECLARE = {"key": "optimizer 0", "entries": [], "dense": {"w": [1]}, "sparse": {}}
+DECLARE = {
+    "key": "optimizer 0",
+    "entries": [],
+    "policy": "async",
+    "dense": {"w": [1]},
+    "sparse": {},
+}
 PUSH = {
     "settings": [("add", {})],
     "dense_pushes": [("w", 0, b"\1", np.ones(1, np.float32))],
@@ -32,7 +38,7 @@ class Worker:
         return {p.decode(): r for p, r in self.shard.handle(self.name, head | fields, 0.0)}
 
     def barrier(self):
-        return self.send("barrier", dense_pulls=[])
+        return self.send("meet", call="the barrier")
 
     def leave(self, failed=False):
         return self.send("leave", failed=failed)

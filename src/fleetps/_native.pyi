@@ -71,7 +71,12 @@ def push_dense(
     steps: NDArray[np.int64],
     active: NDArray[np.bool_],
     gradients: NDArray[np.float32],
+    ahead: NDArray[np.float32] | None = None,
+    lookahead: float = 0,
 ) -> list[int]: ...
+def sum_rows(
+    ids: NDArray[np.int64], rows: NDArray[np.float32], dim: int, /
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]: ...
 
 # The kernels below take addresses and trust them. Call them through `fleetps.ops`.
 

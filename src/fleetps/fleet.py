@@ -20,8 +20,8 @@ from fleetps.cluster.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMak
 from fleetps.errors import ConfigurationError
 from fleetps.server.lifetime import UntilWorkersStop
 from fleetps.server.loop import Server
-from fleetps.strategy import DistributedStrategy, DistributeTranspilerConfig, check_available
-from fleetps.worker import discovery, job
+from fleetps.strategy import DistributedStrategy, DistributeTranspilerConfig, check_strategy
+from fleetps.worker import discovery, membership, metrics, util
 from fleetps.worker import optimizer as _optimizer
 from fleetps.worker import prefetch as _prefetch
 
@@ -40,12 +40,14 @@ __all__ = [
     "is_first_worker",
     "is_server",
     "is_worker",
+    "metrics",
     "prefetch",
     "run_server",
     "server_endpoints",
     "server_index",
     "server_num",
     "stop_worker",
+    "util",
     "worker_index",
     "worker_num",
 ]
@@ -54,7 +56,6 @@ _Batch = TypeVar("_Batch")
 _Model = TypeVar("_Model", bound=nn.Module)
 
 _server: Server | None = None
-_helpers_place: roles.Place | None = None  # What `init` was told in a process that must not join.
 
 
 def init(
@@ -76,35 +77,28 @@ def init(
         servers: How many servers to start, or the endpoints of running ones. It overrides
             `FLEETPS_SERVERS` and `FLEETPS_ENDPOINTS`.
     """
-    global _helpers_place
     roles.refuse_collective(is_collective)
     if strategy is not None:
-        check_available(strategy)
-    running = job.existing()
+        check_strategy(strategy)
+    running = membership.existing()
     if running and not running.stopped and role_maker is None and servers is None:
         place = running.place
     else:
         place = roles.find_place(role_maker, servers)
-    if job.in_helper_process():
-        _helpers_place = place
+    if membership.in_helper_process():
+        membership.helpers_place = place
         return
-    started = job.start(place, strategy or DistributedStrategy())
+    started = membership.start(place, strategy or DistributedStrategy())
     started.strategy = copy.copy(strategy or started.strategy)
 
 
-def _place() -> roles.Place:
-    """Contacts nothing, so a dataset may ask in any process."""
-    running = job.existing()
-    return running.place if running else _helpers_place or roles.find_place(None, None)
-
-
 def is_worker() -> bool:
-    return _place().role is Role.WORKER
+    return membership.place().is_worker
 
 
 def is_server() -> bool:
     """True only where Paddle's variables or a role maker make the script itself a server."""
-    return _place().role is Role.SERVER
+    return membership.place().role is Role.SERVER
 
 
 def is_first_worker() -> bool:
@@ -113,20 +107,20 @@ def is_first_worker() -> bool:
 
 def worker_index() -> int:
     """From 0. On a server it is 0, so that the lines before the script branches still run."""
-    return _place().index if is_worker() else 0
+    return membership.place().index if is_worker() else 0
 
 
 def worker_num() -> int:
-    return _place().worker_num
+    return membership.place().worker_num
 
 
 def server_index() -> int:
     """This server's place in `server_endpoints()`. On a worker it is 0."""
-    return _place().index if is_server() else 0
+    return membership.place().index if is_server() else 0
 
 
 def server_num() -> int:
-    return _place().server_num
+    return membership.place().server_num
 
 
 @overload
@@ -135,7 +129,7 @@ def server_endpoints(to_string: Literal[False] = False) -> list[str]: ...
 def server_endpoints(to_string: Literal[True]) -> str: ...
 def server_endpoints(to_string: bool = False) -> list[str] | str:
     """Each server's `host:port`, in order; with `to_string`, joined by commas as in Paddle."""
-    endpoints = (job.existing() or job.current()).endpoints
+    endpoints = (membership.existing() or membership.current()).endpoints
     return ",".join(endpoints) if to_string else list(endpoints)
 
 
@@ -152,7 +146,7 @@ def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
             f"this release has no checkpoints to load from {dirname}. Call init_server() with no "
             "folder, and load weights on the workers with load_state_dict() and assign()."
         )
-    place = _place()
+    place = membership.place()
     if place.role is not Role.SERVER or isinstance(place.servers, int):
         raise ConfigurationError(
             f"worker {place.index} cannot serve. Put this call under `if fleet.is_server():`."
@@ -166,12 +160,12 @@ def run_server() -> None:
     init_server()
     server, _server = _server, None
     assert server is not None
-    server.run(UntilWorkersStop(job.current().strategy.timeout_s))
+    server.run(UntilWorkersStop(membership.current().strategy.timeout_s))
 
 
 def init_worker() -> None:
     """Waits until every server has accepted this worker. Optional."""
-    job.current().await_join()
+    membership.current().await_join()
 
 
 def stop_worker() -> None:
@@ -180,13 +174,12 @@ def stop_worker() -> None:
     Dense parameters and stock embeddings are then ordinary again. It waits for no other worker:
     call `barrier_worker()` first for the job's final values.
     """
-    (job.existing() or job.current()).stop()
+    (membership.existing() or membership.current()).stop()
 
 
 def barrier_worker() -> None:
     """Waits for every running worker and all their pushes, then refreshes the dense parameters."""
-    if not job.current().is_server:
-        job.current().barrier()
+    util.barrier()
 
 
 def distributed_optimizer(

@@ -101,11 +101,12 @@ class DistributedStrategy:
         optimizer = fleet.distributed_optimizer(optimizer, strategy)
 
     Attributes:
-        mode: Only "async" trains; an optimizer refuses "sync" and "geo".
+        mode: "async" applies each worker's push as it comes; "sync" applies the running workers'
+            mean gradient; "geo" exchanges changes after `k_steps` local steps.
         max_pending: Pushes that a worker may have unanswered while it computes on. With 0, one
-            worker equals plain torch.
-        lookahead: Not available; an optimizer refuses True.
-        max_staleness: Not available; an optimizer refuses anything but None.
+            worker equals plain torch. Sync mode always waits.
+        lookahead: Whether async workers compute at dense weights extrapolated over their staleness.
+        max_staleness: Steps that an async worker may run ahead of the slowest running one.
         on_nonfinite: "raise", or "skip" to drop the step, count it and warn.
         timeout_s: How long a server may be silent. The default is `FLEETPS_TIMEOUT_S`, or
             Paddle's `FLAGS_rpc_deadline` in milliseconds, or 180.
@@ -212,17 +213,21 @@ class DistributeTranspilerConfig(DistributedStrategy):
         self.k_steps = value
 
 
-def check_available(strategy: DistributedStrategy) -> None:
-    """Refuses what this release cannot do, so that nothing trains in another way than asked."""
+def check_strategy(strategy: DistributedStrategy) -> None:
+    """Refuses fields that conflict, so that nothing trains in another way than asked."""
     if not isinstance(strategy, DistributedStrategy):
         raise ConfigurationError(
             f"the strategy is a {type(strategy).__name__}. Pass a fleet.DistributedStrategy."
         )
-    if strategy.mode != "async":
-        raise ConfigurationError(
-            f"strategy.mode is {strategy.mode!r}, but this release trains asynchronously only. Set "
-            'strategy.mode = "async" (in a DistributeTranspilerConfig, sync_mode = False).'
-        )
-    if strategy.max_staleness is not None or strategy.lookahead:
+    if strategy.mode == "geo" and (strategy.max_staleness is not None or strategy.lookahead):
         field = "lookahead" if strategy.lookahead else "max_staleness"
-        raise ConfigurationError(f"this release has no strategy.{field}. Leave it as None.")
+        raise ConfigurationError(
+            f"strategy.{field} is for async mode, but the mode is 'geo'. Leave it as None, and "
+            "lower k_steps to keep the workers closer."
+        )
+
+
+def policy_of(strategy: DistributedStrategy) -> str:
+    """The servers' name for the way that it trains."""
+    is_bounded = strategy.mode == "async" and strategy.max_staleness is not None
+    return "bounded" if is_bounded else strategy.mode

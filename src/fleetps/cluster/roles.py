@@ -25,6 +25,10 @@ class Place:
     servers: tuple[Endpoint, ...] | int  # Where they are, or how many the job starts for itself.
 
     @property
+    def is_worker(self) -> bool:
+        return self.role is Role.WORKER
+
+    @property
     def server_num(self) -> int:
         return self.servers if isinstance(self.servers, int) else len(self.servers)
 

@@ -1,10 +1,14 @@
 """Checks and copies over flat values. A check returns a count, which is cheaper than a tensor."""
 
+import bisect
+import itertools
+
 import torch
 from torch import Tensor
+from torch._utils import _flatten_dense_tensors, _unflatten_dense_tensors
 
 from fleetps import _native
-from fleetps.ops.library import op, plain, unknown_size
+from fleetps.ops.library import on_cuda, op, plain, unknown_size
 
 
 @op("finite_prefix(Tensor values) -> SymInt", lambda values: unknown_size())
@@ -44,6 +48,35 @@ def unflatten_(tensors: list[Tensor], flat: Tensor) -> None:
                 tensor.data.copy_(target)
         start = stop
     torch.autograd.graph.increment_version(changed)
+
+
+@on_cuda("finite_prefix")
+def finite_prefix_in_torch(values: Tensor) -> int:
+    if not values.numel() or values.sum().isfinite():
+        return values.numel()
+    is_bad = ~values.isfinite().reshape(-1)  # Or the sum has only overflowed.
+    return int(is_bad.view(torch.uint8).argmax()) if is_bad.any() else values.numel()
+
+
+@on_cuda("equal_prefix")
+def equal_prefix_in_torch(tensors: list[Tensor], flat: Tensor) -> int:
+    if not tensors:
+        return 0
+    joined = _flatten_dense_tensors(tensors).view(torch.int32)
+    differs = joined != flat.reshape(-1).view(torch.int32)[: len(joined)]
+    if not differs.any():
+        return len(tensors)
+    ends = list(itertools.accumulate(tensor.nbytes // 4 for tensor in tensors))
+    return bisect.bisect_right(ends, int(differs.view(torch.uint8).argmax()))
+
+
+@on_cuda("unflatten_")
+def unflatten_in_torch(tensors: list[Tensor], flat: Tensor) -> None:
+    """Autograd sees every tensor as changed: to compare them would wait for the device."""
+    if tensors:
+        with torch.no_grad():
+            torch._foreach_copy_(tensors, _unflatten_dense_tensors(flat, tensors))
+        torch.autograd.graph.increment_version(tensors)
 
 
 def first_nonfinite(values: Tensor) -> int | None:

@@ -29,6 +29,16 @@ def op(
     return register
 
 
+def on_cuda(name: str) -> Callable[[_Kernel], _Kernel]:
+    """Registers the CUDA kernel of an op that is defined already."""
+
+    def register(kernel: _Kernel) -> _Kernel:
+        _LIBRARY.impl(name, kernel, "CUDA")
+        return kernel
+
+    return register
+
+
 def unknown_size() -> Any:
     """In a fake kernel: a count that depends on the data."""
     return torch.library.get_ctx().new_dynamic_size()

@@ -1,6 +1,6 @@
 """One server's part of a parameter group's dense parameters, with their optimizer state."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,19 +19,45 @@ class DenseTable:
         self._moved = np.zeros(len(sizes), np.bool_)
         self.steps = np.zeros(len(sizes), np.int64)
 
-    def push(self, settings: _native.Settings, flags: bytes, gradients: Floats) -> list[int]:
-        """Updates the flagged parameters, and returns those in which a weight overflowed."""
-        active = np.frombuffer(flags, np.bool_)
-        overflowed = _native.push_dense(
-            settings, self._columns, self._layout.bounds, self.steps, active, gradients
-        )
-        self._moved |= active
-        return overflowed
+    def push(
+        self, settings: _native.Settings, flags: bytes, gradients: Floats, lookahead: float = 0
+    ) -> tuple[list[int], Floats | None]:
+        """Updates the flagged parameters, and returns those in which a weight overflowed.
 
-    def pull(self) -> tuple[bytes, Floats]:
+        With a `lookahead`, it also returns all weights as that many more such updates leave them.
+        """
+        active = np.frombuffer(flags, np.bool_)
+        ahead = np.empty_like(self._columns[0]) if lookahead else None
+        overflowed = _native.push_dense(
+            settings, self._columns, self._layout.bounds, self.steps, active, gradients, ahead,
+            lookahead,
+        )  # fmt: skip
+        self._moved |= active
+        return overflowed, ahead
+
+    def pull(self, ahead: Floats | None = None) -> tuple[bytes, Floats]:
         """The parameters that have left their initial values: a frozen one costs no traffic."""
-        flags, weights = self._moved.tobytes(), self._columns[0]
-        return flags, np.concatenate([weights[:0], *(weights[r] for r in self._layout.runs(flags))])
+        flags = self._moved.tobytes()
+        if ahead is not None and self._moved.all():
+            return flags, ahead
+        return flags, self._pick(flags, self._columns[0] if ahead is None else ahead)
+
+    def scaled_sum(self, pushes: list[tuple[bytes, Floats]], scale: float) -> tuple[bytes, Floats]:
+        """Several pushes' flags and gradients as one. It overwrites them."""
+        (flags, total), *others = pushes
+        with np.errstate(over="ignore", invalid="ignore"):  # The update then reports it.
+            if all(theirs == flags and part.shape == total.shape for theirs, part in others):
+                for _, part in others:
+                    total += part
+            else:
+                whole = np.zeros_like(self._columns[0])
+                for theirs, part in pushes:
+                    for run, piece in self._pieces(theirs, part):
+                        whole[run] += piece
+                flags = bytes(map(max, *(theirs for theirs, _ in pushes)))
+                total = self._pick(flags, whole)
+            total *= scale
+        return flags, total
 
     def read(self, column: int) -> Floats:
         values: Floats = self._columns[column].copy()
@@ -39,10 +65,18 @@ class DenseTable:
 
     def write(self, column: int, flags: bytes, values: Floats, *, initial: bool) -> None:
         """Sets the flagged parameters. Where `values` is not finite, the old value stays."""
+        for run, piece in self._pieces(flags, values):
+            np.copyto(self._columns[column, run], piece, where=np.isfinite(piece))
+        if column == 0 and not initial:
+            self._moved |= np.frombuffer(flags, np.bool_)
+
+    def _pick(self, flags: bytes, whole: Floats) -> Floats:
+        return np.concatenate([whole[:0], *(whole[run] for run in self._layout.runs(flags))])
+
+    def _pieces(self, flags: bytes, values: Floats) -> Iterator[tuple[slice, Floats]]:
+        """Each stretch that the flagged parameters cover, with its part of `values`."""
         if len(flags) != len(self.steps) or len(values) != self._layout.size(flags):
             raise ValueError("the values do not match the flagged parameters")
         for run in self._layout.runs(flags):
             piece, values = np.split(values, [run.stop - run.start])
-            np.copyto(self._columns[column, run], piece, where=np.isfinite(piece))
-        if column == 0 and not initial:
-            self._moved |= np.frombuffer(flags, np.bool_)
+            yield run, piece

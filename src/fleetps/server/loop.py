@@ -9,7 +9,8 @@ import zmq
 
 from fleetps.errors import ConfigurationError
 from fleetps.server.roster import Roster
-from fleetps.server.shard import Outgoing, Shard
+from fleetps.server.shard import Shard
+from fleetps.server.waits import Outgoing
 from fleetps.wire import codec
 from fleetps.wire.endpoint import Endpoint
 from fleetps.wire.protocol import error_reply

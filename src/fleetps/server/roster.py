@@ -43,6 +43,16 @@ class Member:
 class Roster:
     def __init__(self) -> None:
         self.members: list[Member] = []
+        # Those that run or are yet to join. Any change of a member makes it a new object.
+        self.awaited: set[int] = set()
+
+    def runs(self, worker: int, incarnation: bytes) -> bool:
+        member = self.members[worker] if worker < len(self.members) else Member()
+        return member.state is State.RUNNING and member.incarnation == incarnation
+
+    def set_state(self, worker: int, state: State) -> None:
+        self.members[worker].state = state
+        self.awaited = set(self.having(State.EXPECTED, State.RUNNING))
 
     def having(self, *states: State) -> list[int]:
         return [index for index, member in enumerate(self.members) if member.state in states]
@@ -70,6 +80,7 @@ class Roster:
                 member.state = State.EXPECTED
         incarnation = request["incarnation"]
         self.members[worker] = Member(State.RUNNING, incarnation, peer, attempt, 1, now, now)
+        self.set_state(worker, State.RUNNING)
 
     def _begins_anew(self, before: Member, attempt: Attempt | None) -> bool:
         """Whether a join is the first of another run of the job, in which all count again."""
@@ -104,13 +115,15 @@ class Roster:
                 f"request {member.seq + 1} of worker {worker} never arrived, because the "
                 "connection broke. Nothing after it was applied here. Start the worker again."
             )
-        member.state, member.peer, member.seq = State.RUNNING, peer, request["seq"]
+        if member.state is not State.RUNNING:
+            self.set_state(worker, State.RUNNING)
+        member.peer, member.seq = peer, request["seq"]
         member.heard_at = member.probed_at = now
 
     def lose(self, peer: bytes) -> None:
-        for member in self.members:
+        for worker, member in enumerate(self.members):
             if member.peer == peer and member.state is State.RUNNING:
-                member.state = State.EXPECTED if member.outdated else State.LOST
+                self.set_state(worker, State.EXPECTED if member.outdated else State.LOST)
 
     def due_probes(self, now: float) -> Iterator[bytes]:
         """The quiet workers to send something to: only a send reveals a closed connection."""

@@ -25,7 +25,8 @@ _MAGIC = b"FPS"
 _PREFIX = _MAGIC + bytes([VERSION])
 _MAX_INLINE_ARRAY_BYTES = 32 << 10
 _MAX_INLINE_BYTES = MAX_FRAME_BYTES // 4
-_DTYPES = (np.dtype("<f4"), np.dtype("<i8"))  # A dtype's place here is its msgpack extension type.
+# A dtype's place here is its msgpack extension type.
+_DTYPES = (np.dtype("<f4"), np.dtype("<i8"), np.dtype("<f8"))
 _FRAMED = 16  # Added to the extension type of an array that has frames.
 _SPAN = struct.Struct("<II")  # Its first frame, and the one after its last.
 

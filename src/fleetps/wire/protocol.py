@@ -8,27 +8,40 @@ and `message`. A message with no `seq` shows that the server lives; `waiting` th
     op           fields                                           reply
     join         worker_num, server_index, server_num, attempt
     open         key, spec
-    declare      key, entries, dense, sparse                      initialize (from server 0)
-    create       dense, sparse
+    declare      key, entries, policy, dense, sparse              initialize (from server 0)
+    create       optimizer, policy, dense, sparse                 progress
     ready        key
-    exchange     settings, dense_pushes, row_pushes,              dense, rows, overflows
-                 dense_pulls, row_pulls (each optional)
+    exchange     settings, dense_pushes, row_pushes, step,        dense, rows, changes, overflows;
+                 dense_pulls, row_pulls, change_pulls             to a step, progress, staleness
+                 (each optional)
+    follow       key
     read_dense   key, column                                      values
     write_dense  key, column, flags, values, initial
     write_rows   key, column, ids, values
     scan         key, first, last                                 ids, rows, more
     describe     key                                              rows, steps
     set_steps    key, steps
-    barrier      dense_pulls                                      dense, lost
+    meet         call, and optionally dense_pulls,                dense, changes, progress, values
+                 change_pulls, combine, value
     leave        failed
 
 A `key` names a table as error messages do. Column 0 is the weights; the others are optimizer
 state. `flags` has a byte for each parameter of a dense table, and the values that go with it are
-those of the flagged parameters, as far as they lie on that server.
+those of the flagged parameters, as far as they lie on that server. A push whose group is None
+holds changes to add. A reply that waited for other workers names the dead ones in `lost`.
+
+A `step` has `optimizer`; `weight`, what it adds to the global step; `seen`, the global step at
+which this server last gave that worker its weights; `clock`, the worker's count of its steps;
+`needs_floor`, the clock that all must reach before the reply; and `lookahead`. `progress` gives,
+by optimizer, the global step and that floor.
 """
+
+import logging
 
 from fleetps import errors
 from fleetps.wire.codec import Message
+
+log = logging.getLogger(__name__)
 
 # How long a worker waits for another that is alive, such as one that evaluates.
 PEER_TIMEOUT_S = 30 * 60.0
@@ -45,7 +58,13 @@ _KINDS = {
 }
 
 
-def error_reply(error: errors.FleetError) -> Message:
+def error_reply(error: Exception) -> Message:
+    if isinstance(error, MemoryError):
+        advice = "Start the job again with more servers or more memory."
+        error = errors.FleetError(f"the server ran out of memory. {advice}")
+    elif not isinstance(error, errors.FleetError):
+        log.warning("refused a request: %.300r", error)
+        error = errors.FleetError(f"the server refused a request: {error!r:.300}.")
     return {"error": type(error).__name__, "message": str(error)}
 
 

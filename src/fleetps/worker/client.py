@@ -43,7 +43,6 @@ class Ticket:
     seq: int
     op: str
     replies: dict[int, Message]  # By server, as they arrive.
-    refused: bool = False
 
 
 class Client:
@@ -103,17 +102,24 @@ class Client:
         self._check()
         if len(ticket.replies) < len(self._sockets):
             with interrupts.held, self._lock:
+                self._check()  # Another thread may have failed while this one stood in line.
                 for server in range(len(self._sockets)):  # Mostly the replies are here already.
                     while server not in ticket.replies and self._receive(server) is not None:
                         pass
                 if len(ticket.replies) < len(self._sockets):
                     self._receive_for(ticket, timeout_s)
-        return [ticket.replies[server] for server in range(len(self._sockets))]
+        replies = [ticket.replies[server] for server in range(len(self._sockets))]
+        for server, reply in enumerate(replies):
+            if "error" in reply:
+                raise error_from(reply, self._name(server))
+        return replies
 
     def make_room(self, timeout_s: float) -> None:
         """Waits if too many requests are unanswered, as when prefetched rows are never read."""
         if len(self._open) >= _MAX_OPEN_REQUESTS:
-            self.wait(next(iter(self._open.copy().values())), timeout_s)
+            exchanges = (t for t in self._open.copy().values() if t.op == "exchange")
+            if oldest := next(exchanges, None):
+                self.wait(oldest, timeout_s)
 
     def close(self) -> None:
         """After a failure it still tells the servers that are left, without waiting for them."""
@@ -180,14 +186,10 @@ class Client:
             ticket.replies[server] = message
             if len(ticket.replies) == len(self._sockets):
                 del self._open[ticket.seq]
-        if "error" in message and not (ticket and ticket.refused):
-            refusal = error_from(message, self._name(server))
-            # Only a refused declaration or wait is sure to have left the shards in agreement.
-            if ticket and ticket.op in ("open", "declare", "barrier"):
-                ticket.refused = True  # The other servers' copies of this are not news.
-            else:
-                self.failure = refusal
-            raise refusal
+        # Only a refused declaration or meeting is sure to have left the shards in agreement.
+        if "error" in message and not (ticket and ticket.op in ("open", "declare", "meet")):
+            self.failure = error_from(message, self._name(server))
+            raise self.failure
         return message
 
     def _name(self, server: int) -> str:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
+from fleetps.strategy import policy_of
 from fleetps.worker import optimizer_state, rewrite
 from fleetps.worker.dense import DenseGroup
 from fleetps.worker.plan import Plan
@@ -22,8 +23,9 @@ log = logging.getLogger(__name__)
 def declare(pipeline: "Pipeline", plan: Plan) -> None:
     job, optimizer, timeout_s = pipeline.job, pipeline.optimizer, pipeline.strategy.timeout_s
     declaration = plan.declaration(optimizer.param_groups, pipeline.rule)
+    declaration |= {"optimizer": pipeline.progress.key, "policy": policy_of(pipeline.strategy)}
     replies = job.call("declare", declaration, timeout_s)
-    job.call("create", declaration, timeout_s)
+    pipeline.progress.hear(job.call("create", declaration, timeout_s), installs=not pipeline.dense)
     for table in plan.tables:
         table.joined, table.timeout_s = table.joined or job, timeout_s
     for group in plan.dense:
@@ -33,7 +35,7 @@ def declare(pipeline: "Pipeline", plan: Plan) -> None:
     if replies[0]["initialize"]:
         for copy in copies:
             copy.upload()
-        if on_servers:
+        if on_servers and not pipeline.steps_locally:
             optimizer_state.upload_if_trained(pipeline, plan)
         job.call("ready", {"key": plan.key}, timeout_s)
     elif any([copy.download() for copy in copies]):  # noqa: C419 - Every one must download.
@@ -42,7 +44,9 @@ def declare(pipeline: "Pipeline", plan: Plan) -> None:
         for parameter in (*dense, *(table.placeholder for table in plan.stock_tables)):
             _disown_earlier_gradients(parameter, pipeline)
     if on_servers:
-        optimizer.state.clear()
+        if pipeline.steps_locally:
+            optimizer_state.upload_if_trained(pipeline, plan)
+        optimizer_state.forget(pipeline, plan)
     for table in plan.stock_tables:
         table.gradient.absorb()
     for module, table in plan.rewrites:

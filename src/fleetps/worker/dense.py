@@ -48,6 +48,7 @@ class DenseGroup:
         self._layouts = [DenseLayout(self.sizes, s, job.server_num) for s in range(job.server_num)]
         self._whole = DenseLayout(self.sizes, 0, 1)
         self._shapes = [parameter.shape for parameter in parameters]
+        self._device = parameters[0].device
         # What this worker last had from the servers. A parameter that differs was edited.
         self._pulled = flatten(parameters).clone()
 
@@ -64,13 +65,16 @@ class DenseGroup:
 
     def check_form(self) -> None:
         for index, (parameter, shape) in enumerate(zip(self.parameters, self._shapes, strict=True)):
-            if not (
-                parameter.dtype is torch.float32 and parameter.is_cpu and parameter.shape == shape
+            if (parameter.dtype, parameter.device, parameter.shape) != (
+                torch.float32,
+                self._device,
+                shape,
             ):
                 raise ConfigurationError(
                     f"{self.label(index)} became {parameter.dtype} {list(parameter.shape)} on "
                     f"{parameter.device} after distributed_optimizer. Keep it float32 "
-                    f"{list(shape)} on the CPU; torch.autocast gives lower precision."
+                    f"{list(shape)} on {self._device}: move the model before wrapping. "
+                    "torch.autocast gives lower precision."
                 )
 
     def gradients(self) -> tuple[bytes, Tensor]:
@@ -98,7 +102,7 @@ class DenseGroup:
 
     def shares(self, flags: bytes, flat: Tensor) -> list[NDArray[np.float32]]:
         """`flat`, cut for the servers."""
-        array, start, shares = flat.numpy(), 0, []
+        array, start, shares = flat.cpu().numpy(), 0, []
         for layout in self._layouts:
             shares.append(array[start : start + layout.size(flags)])
             start += len(shares[-1])
@@ -108,14 +112,14 @@ class DenseGroup:
         """Sets the parameters to the values in the servers' replies."""
         parts = [reply["dense"][self.key] for reply in replies]
         if all(flags == self.all for flags, _ in parts):
-            self._pulled = join([values for _, values in parts])
+            self._pulled = join([values for _, values in parts]).to(self._device)
             self.revert(self.all)
             return
-        pulled, moved = self._pulled.numpy(), np.zeros(len(self.all), np.bool_)
+        pulled, moved = self._pulled, np.zeros(len(self.all), np.bool_)
         for layout, (flags, values) in zip(self._layouts, parts, strict=True):
             part, start = pulled[layout.start : layout.stop], 0
             for run in layout.runs(flags):
-                part[run] = values[start : start + run.stop - run.start]
+                part[run] = torch.from_numpy(values[start : start + run.stop - run.start])
                 start += run.stop - run.start
             moved |= np.frombuffer(flags, np.bool_)
         self.revert(moved.tobytes())
@@ -143,9 +147,9 @@ class DenseGroup:
         flags = self.changed()
         return flags, flatten(_pick(self.parameters, flags)) - self._pulled_of(flags)
 
-    def send_edits(self) -> str | None:
+    def send_edits(self, *, only_loads: bool) -> str | None:
         """Sets on the servers each value that the user changed. Returns a name among them."""
-        changed = self.changed()
+        changed = bytes(len(self.all)) if only_loads else self.changed()
         if not (self.loaded or any(changed)):
             return None
         loaded = [id(parameter) in self.loaded for parameter in self.parameters]
@@ -155,9 +159,9 @@ class DenseGroup:
             raise FleetError(f"after an edit, {problem}. Nothing was sent. Give it finite values.")
         # The servers keep their own value under a NaN, so other workers' updates there survive.
         whole = np.repeat(loaded, np.multiply(self.sizes, list(flags)))
-        kept = (edited == self._pulled_of(flags)) & torch.from_numpy(~whole)
+        kept = (edited == self._pulled_of(flags)) & torch.from_numpy(~whole).to(self._device)
         self.write(0, flags, edited.masked_fill(kept, math.nan))
-        self._pulled = flatten(self.parameters).clone()
+        ops.unflatten_(_pick(self._views, flags), edited)
         self.loaded.clear()
         return self.label(flags.index(1))
 
@@ -173,14 +177,22 @@ class DenseGroup:
         return differed
 
     def read(self, column: int) -> Tensor:
-        return join([reply["values"] for reply in self.call("read_dense", column=column)])
+        replies = self._call("read_dense", column=column)
+        return join([reply["values"] for reply in replies]).to(self._device)
 
     def write(self, column: int, flags: bytes, flat: Tensor, *, initial: bool = False) -> None:
         common = {"key": self.key, "column": column, "flags": flags, "initial": initial}
         bodies = [common | {"values": share} for share in self.shares(flags, flat)]
         self._job.call("write_dense", bodies, self.timeout_s)
 
-    def call(self, op: str, **fields: object) -> list[Message]:
+    def steps(self) -> list[int]:
+        steps: list[int] = self._call("describe")[0]["steps"]
+        return steps
+
+    def set_steps(self, steps: list[int]) -> None:
+        self._call("set_steps", steps=steps)
+
+    def _call(self, op: str, **fields: object) -> list[Message]:
         return self._job.call(op, {"key": self.key, **fields}, self.timeout_s)
 
 

@@ -53,10 +53,11 @@ class _TableModule(nn.Module):
     def _source(self) -> tuple[Table, bool]:
         """The table, and whether an unknown id reads as zeros."""
         placeholder = self._parameters["placeholder"]
-        if placeholder is not self._table.placeholder or placeholder.dtype is not torch.float32:
+        is_plain = placeholder is self._table.placeholder and placeholder.is_cpu
+        if not (is_plain and self._table.placeholder.dtype is torch.float32):
             raise ConfigurationError(
                 f"the module of {self._table.label} was moved or cast, but this release has "
-                "float32 tables on the CPU only. Leave it so, and use torch.autocast."
+                "float32 tables on the CPU only. Leave it so, and move or cast its output."
             )
         return self._table, not self.training
 

@@ -3,22 +3,19 @@
 import atexit
 import contextlib
 import logging
-import multiprocessing
 import sys
-import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 import zmq
-from torch.utils.data import get_worker_info
 
 from fleetps.cluster import torchrun
 from fleetps.cluster.embedded import EmbeddedServers
-from fleetps.cluster.roles import Place, Role, find_place
-from fleetps.errors import ConfigurationError, FleetError
+from fleetps.cluster.roles import Place, Role
+from fleetps.errors import FleetError
 from fleetps.strategy import DistributedStrategy
 from fleetps.wire.codec import Message
-from fleetps.worker.client import Client, helper_process_error
+from fleetps.worker.client import Client
 
 if TYPE_CHECKING:
     from fleetps.worker.pipeline import Pipeline
@@ -41,6 +38,7 @@ class Job:
         self.pipelines: list[Pipeline] = []  # One for each distributed optimizer, in order.
         self.windows: list[Window] = []  # One for each running `fleet.prefetch`.
         self.min_seq = 0  # Rows pulled by an earlier request are too old to use.
+        self._told_lost: list[int] = []
         self._embedded: EmbeddedServers | None = None
         self.endpoints = [] if isinstance(place.servers, int) else list(map(str, place.servers))
         if not self.is_server:
@@ -73,7 +71,7 @@ class Job:
         if self.is_server:
             raise FleetError("this call is for workers. Put it under `if fleet.is_worker():`.")
         if self.stopped:
-            raise _stopped_error()
+            raise stopped_error()
         return self._client
 
     def await_join(self, timeout_s: float | None = None) -> None:
@@ -91,15 +89,30 @@ class Job:
         return self.client.wait(self.client.send(op, each), timeout_s or self.strategy.timeout_s)
 
     def barrier(self) -> None:
+        pulls: Message = {}
         for pipeline in self.pipelines:
             pipeline.flush()
-        keys = [group.key for pipeline in self.pipelines for group in pipeline.dense]
-        replies = self.call("barrier", {"dense_pulls": keys}, self._timeout_s())
-        self.min_seq = self.client.seq
+            for field, keys in pipeline.pulls().items():
+                pulls.setdefault(field, []).extend(keys)
+        replies = self.meet("the barrier", [pulls] * self.server_num)
         for pipeline in self.pipelines:
             pipeline.install(replies)
-        if lost := replies[0]["lost"]:
-            log.warning("the barrier went on without workers %s, which died. See their logs.", lost)
+
+    def meet(self, call: str, bodies: Sequence[Message]) -> list[Message]:
+        """Waits until every running worker is in the same call."""
+        for pipeline in self.pipelines:
+            pipeline.resume()
+        replies = self.call("meet", [body | {"call": call} for body in bodies], self._timeout_s())
+        self.min_seq = self.client.seq
+        for pipeline in self.pipelines:
+            pipeline.progress.hear(replies, installs=False)
+        self.warn_of_lost(call, replies)
+        return replies
+
+    def warn_of_lost(self, subject: str, replies: Sequence[Message]) -> None:
+        if (lost := replies[0].get("lost")) and lost != self._told_lost:
+            self._told_lost = lost
+            log.warning("%s went on without workers %s, which died. See their logs.", subject, lost)
 
     def stop(self) -> None:
         """Brings the trained values back and leaves. It leaves even if the former fails."""
@@ -132,63 +145,18 @@ class Job:
             return
         failed, told = hasattr(sys, "last_value"), self._client.failure is not None
         try:
-            self._leave(failed, _FAREWELL_S if failed else self._timeout_s())
+            with contextlib.ExitStack() as steps:
+                steps.callback(self._leave, failed, _FAREWELL_S if failed else self._timeout_s())
+                for pipeline in self.pipelines:
+                    if pipeline.steps_locally and not (failed or told):
+                        steps.callback(pipeline.flush)
         except FleetError as error:
             if not (failed or told):
                 log.warning("this worker ended without reaching its servers: %s", error)
 
 
-_current: Job | None = None
-_starting = threading.Lock()
-
-
-def _stopped_error() -> FleetError:
+def stopped_error() -> FleetError:
     return FleetError(
         "fleet.stop_worker() has ended this worker's part in the job. Train, evaluate and export "
         "before it, or call fleet.init() and build the model and optimizer again."
     )
-
-
-def in_helper_process() -> bool:
-    """In a DataLoader's worker, or while a spawned child imports the script again.
-
-    Such a process must not join: it would do so in its parent's name.
-    """
-    importing = getattr(multiprocessing.current_process(), "_inheriting", False)
-    return importing or get_worker_info() is not None
-
-
-def existing() -> Job | None:
-    """The running job, or the one that last ran."""
-    return _current
-
-
-def start(place: Place, strategy: DistributedStrategy) -> Job:
-    global _current
-    with _starting:
-        if _current is None or _current.stopped:
-            if _current and (place.worker_num > 1 or torchrun.is_launcher()):
-                raise ConfigurationError(
-                    "fleet.init() came after fleet.stop_worker(), but the servers still hold the "
-                    "first job's tables. Only a script that runs alone can start a second job: "
-                    "launch each one by itself."
-                )
-            _current = Job(place, strategy)
-        elif _current.place != place:
-            raise ConfigurationError(
-                f"fleet.init() asks for {place}, but this process has begun as {_current.place}. "
-                "Call fleet.init() once, before the first lookup or optimizer."
-            )
-        return _current
-
-
-def current(strategy: DistributedStrategy | None = None) -> Job:
-    """The running job, which starts here if `fleet.init()` was left out."""
-    if _current is None:
-        if in_helper_process():
-            raise helper_process_error()
-        timeout_s = (strategy or DistributedStrategy()).timeout_s
-        return start(find_place(None, None), DistributedStrategy(timeout_s=timeout_s))
-    if _current.stopped:  # Starting afresh by itself would look like tables that lost their rows.
-        raise _stopped_error()
-    return _current

@@ -9,10 +9,12 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 from fleetps.errors import ConfigurationError, FleetError
-from fleetps.strategy import DistributedStrategy, check_available
-from fleetps.worker import job as jobs
-from fleetps.worker import optimizer_state
+from fleetps.strategy import DistributedStrategy, check_strategy
+from fleetps.worker import membership, optimizer_state
+from fleetps.worker.geo import GeoPipeline
+from fleetps.worker.job import Job
 from fleetps.worker.pipeline import Pipeline
+from fleetps.worker.progress import Staleness
 from fleetps.worker.rules import runs_on_worker
 from fleetps.worker.step import Closure, Stepper
 
@@ -23,10 +25,10 @@ def wrap(optimizer: Optimizer, strategy: DistributedStrategy | None) -> "Distrib
             f"distributed_optimizer got a {type(optimizer).__name__}. Pass a torch optimizer."
         )
     if strategy is not None:
-        check_available(strategy)
+        check_strategy(strategy)
     wrapper = vars(optimizer).get("_fleetps_wrapper", optimizer)
     if not isinstance(wrapper, DistributedOptimizer):
-        job = jobs.current(strategy)
+        job = membership.current(strategy)
         wrapper = DistributedOptimizer(optimizer, copy.copy(strategy or job.strategy), job)
         vars(optimizer)["_fleetps_wrapper"] = wrapper
     elif strategy and wrapper._stepper and strategy != wrapper._stepper.pipeline.strategy:
@@ -44,17 +46,18 @@ class DistributedOptimizer(Optimizer):
 
     _step_supports_amp_scaling = True  # So that GradScaler calls `step` even when it skips.
 
-    def __init__(self, optimizer: Optimizer, strategy: DistributedStrategy, job: jobs.Job) -> None:
+    def __init__(self, optimizer: Optimizer, strategy: DistributedStrategy, job: Job) -> None:
         self._inner = optimizer
         self._stepper: Stepper | None = None
         self.__setstate__({})  # Sets the hooks up; `Optimizer.__init__` would copy the groups.
         if job.is_server:  # It runs the same lines as a worker, and there they do nothing.
             return
-        pipeline = Pipeline(job, optimizer, strategy)
+        pipeline = (GeoPipeline if strategy.mode == "geo" else Pipeline)(job, optimizer, strategy)
         self._stepper = Stepper(pipeline)
         shared_hooks = ["state_dict", "load_state_dict"]
         if not runs_on_worker(pipeline.rule):
             optimizer_state.keep_on_servers(pipeline)
+        if not (runs_on_worker(pipeline.rule) or pipeline.steps_locally):
             shared_hooks.append("step")  # The inner one never steps, so its hooks fire here.
         for call in shared_hooks:
             for hooks in (f"_optimizer_{call}_pre_hooks", f"_optimizer_{call}_post_hooks"):
@@ -77,6 +80,19 @@ class DistributedOptimizer(Optimizer):
     def skipped_steps(self) -> int:
         """How many steps this worker has dropped under `on_nonfinite="skip"`."""
         return self._stepper.skipped if self._stepper else 0
+
+    @property
+    def global_step(self) -> int:
+        """The job's updates as far as this worker knows, for schedules. It never falls.
+
+        It counts every worker's pushes in async mode, rounds in sync, and local steps in geo.
+        """
+        return self._stepper.pipeline.progress.global_step if self._stepper else 0
+
+    @property
+    def staleness(self) -> Staleness:
+        """The `last`, `mean` and `max` staleness of this worker's answered pushes."""
+        return self._stepper.pipeline.progress.staleness if self._stepper else Staleness()
 
     def minimize(self, loss: Tensor) -> None:
         """`loss.backward()`, `step()` and `zero_grad()`; the last even if the others raise."""

@@ -1,6 +1,7 @@
 """Moves optimizer state between the servers and `optimizer.state`, in torch's own format.
 
 A `SparseEmbedding`'s state is left out, as its rows are left out of the model's `state_dict()`.
+In geo mode the inner optimizer keeps the dense state, and each worker its stock tables'.
 """
 
 import logging
@@ -29,11 +30,18 @@ def keep_on_servers(pipeline: "Pipeline") -> None:
 
     def after_load(_: object) -> None:
         _upload(pipeline, pipeline)
-        optimizer.state.clear()
+        forget(pipeline, pipeline)
 
     optimizer.register_state_dict_pre_hook(lambda _: _download(pipeline), prepend=True)
-    optimizer.register_state_dict_post_hook(lambda *_: optimizer.state.clear())
+    optimizer.register_state_dict_post_hook(lambda *_: forget(pipeline, pipeline))
     optimizer.register_load_state_dict_post_hook(after_load)
+
+
+def forget(pipeline: "Pipeline", tables: "Pipeline | Plan") -> None:
+    """Drops the inner optimizer's state of what it does not step itself."""
+    held = [p for *_, parameters in _holders(pipeline, tables) for p in parameters]
+    for parameter in (*held, *(table.placeholder for table in tables.tables)):
+        pipeline.optimizer.state.pop(parameter, None)
 
 
 def upload_if_trained(pipeline: "Pipeline", plan: Plan) -> None:
@@ -57,13 +65,13 @@ def _upload(pipeline: "Pipeline", tables: "Pipeline | Plan") -> None:
                 holder.write(column, holder.all, flatten(values))
             else:
                 holder.upload(column, values[0])
-        holder.call("set_steps", steps=[_steps(state) for state in states])
+        holder.set_steps([_steps(state) for state in states])
 
 
 def _download(pipeline: "Pipeline") -> None:
     rule = pipeline.rule
     for holder, group, parameters in _holders(pipeline, pipeline):
-        steps = holder.call("describe")[0]["steps"]
+        steps = holder.steps()
         for column, name in enumerate(rule.state_names(group), 1):
             values = _read(holder, column)
             for parameter, step, value in zip(parameters, steps, values, strict=True):
@@ -85,7 +93,7 @@ def _holders(
     pipeline: "Pipeline", tables: "Pipeline | Plan"
 ) -> Iterator[tuple[_Holder, Group, list[nn.Parameter]]]:
     groups = pipeline.optimizer.param_groups
-    for dense in tables.dense:
+    for dense in [] if pipeline.steps_locally else tables.dense:
         yield dense, groups[dense.group], dense.parameters
     for table, number in tables.tables.items():
         if isinstance(table, StockTable):

@@ -12,7 +12,7 @@ from torch.optim import Optimizer
 from torch.utils.hooks import RemovableHandle
 
 from fleetps.errors import ConfigurationError
-from fleetps.strategy import DistributedStrategy
+from fleetps.strategy import DistributedStrategy, policy_of
 from fleetps.wire.codec import Message
 from fleetps.worker import interrupts, loads, rewrite
 from fleetps.worker.client import Ticket
@@ -20,9 +20,10 @@ from fleetps.worker.declare import declare
 from fleetps.worker.dense import DenseGroup
 from fleetps.worker.job import Job
 from fleetps.worker.plan import make_plan
+from fleetps.worker.progress import Progress
 from fleetps.worker.pull import Pull, exchange
 from fleetps.worker.push import Push
-from fleetps.worker.rules import rule_of
+from fleetps.worker.rules import SERVER_RULES, rule_of, runs_on_worker
 from fleetps.worker.stock_table import StockTable
 from fleetps.worker.table import Table, name_id
 
@@ -35,10 +36,18 @@ def is_milestone(count: int) -> bool:
 
 
 class Pipeline:
+    steps_locally = False  # Whether dense parameters keep their own steps between exchanges.
+
     def __init__(self, job: Job, optimizer: Optimizer, strategy: DistributedStrategy) -> None:
         self.job, self.optimizer, self.strategy = job, optimizer, strategy
         self.rule = rule_of(optimizer)
         self.number = len(job.pipelines)
+        if strategy.mode == "sync" and runs_on_worker(self.rule):
+            raise ConfigurationError(
+                f"sync mode steps on the servers, which have no rule for {self.rule.name}. Use one "
+                f'of these exact types: {SERVER_RULES}; or mode="async" or "geo".'
+            )
+        self.progress = Progress(f"optimizer {self.number}", job.server_num)
         self.dense: list[DenseGroup] = []
         self.tables: dict[Table, int] = {}  # Each with its parameter group.
         # One backward pass may have fed an optimizer that was wrapped earlier, and this one.
@@ -48,7 +57,8 @@ class Pipeline:
         self._rewrites: list[tuple[rewrite.Stock, StockTable]] = []
         self._load_hooks: list[RemovableHandle] = []
         self._group_sizes: list[int] = []
-        self._pending: deque[Ticket] = deque()
+        self._pending: deque[tuple[Ticket, bool]] = deque()  # And whether each is an update.
+        self._is_held = False  # Whether the servers may hold the last of them for other workers.
         self._edited = False  # Replies from before an edit must not be installed over it.
         self._told_of_edits = job.place.worker_num == 1
         self._overflows = 0
@@ -62,6 +72,12 @@ class Pipeline:
             yield table.placeholder
 
     def use(self, strategy: DistributedStrategy) -> None:
+        if policy_of(strategy) != policy_of(self.strategy):
+            raise ConfigurationError(
+                f"optimizer {self.number} was wrapped with mode={self.strategy.mode!r} and "
+                f"max_staleness={self.strategy.max_staleness}. Its mode, and whether it has a "
+                "bound, cannot change within a job: give them in the first call."
+            )
         self.strategy = strategy
         for group in self.dense:
             group.timeout_s = strategy.timeout_s
@@ -71,9 +87,16 @@ class Pipeline:
     def prepare(self) -> None:
         """Catches up with what the user has done to the optimizer and its parameters."""
         self.job.await_join(self.strategy.timeout_s)  # Raises at once if the job is over.
+        for pipeline in self.job.pipelines:
+            pipeline.resume()
         self.declare_new_groups()
         for group in self.dense:
             group.check_form()
+
+    def resume(self) -> None:
+        """Takes up a wait for other workers that Ctrl-C cut short. A worker has one at a time."""
+        if self._is_held:
+            self._collect(0)
 
     def declare_new_groups(self) -> None:
         groups, known = self.optimizer.param_groups, len(self._group_sizes)
@@ -85,7 +108,7 @@ class Pipeline:
                 f"the groups of optimizer {self.number} had {self._group_sizes} parameters and now "
                 f"have {sizes}. Add parameters with add_param_group(), and remove none."
             )
-        plan = make_plan(self.job, self.number, groups, known, self.rule)
+        plan = make_plan(self.job, self.number, groups, known, self.rule, self.steps_locally)
         declare(self, plan)
         self.dense += plan.dense
         self.tables |= plan.tables
@@ -95,7 +118,7 @@ class Pipeline:
 
     def send_edits(self) -> None:
         for group in self.dense:
-            if label := group.send_edits():
+            if label := group.send_edits(only_loads=self.steps_locally):
                 self._edited = True
                 if not self._told_of_edits:
                     self._told_of_edits = True
@@ -105,21 +128,42 @@ class Pipeline:
                         "distributed_optimizer.", self.job.place.index, label,
                     )  # fmt: skip
 
+    def settings(self) -> list[tuple[str, Message]]:
+        return [
+            self.rule.settings(group, f"optimizer {self.number}, group {number}")
+            for number, group in enumerate(self.optimizer.param_groups)
+        ]
+
+    def pulls(self) -> Message:
+        """What to ask for, to have a reply to `install`."""
+        return {"dense_pulls": [group.key for group in self.dense]}
+
     def step(self, push: Push) -> None:
-        """Sends `push`, then installs the newest reply that `max_pending` makes it wait for."""
-        common = {
-            "settings": [
-                self.rule.settings(group, f"optimizer {self.number}, group {number}")
-                for number, group in enumerate(self.optimizer.param_groups)
-            ],
-            "dense_pulls": [group.key for group in self.dense],
-        }
+        """Sends `push`, then installs the newest reply that the strategy makes it wait for."""
+        strategy, progress = self.strategy, self.progress
+        common = {"settings": self.settings()} | self.pulls()
         self.send_edits()
-        bodies = push.bodies(self.job.server_num, common)
         with interrupts.held:
-            self._pending.append(exchange(self.job, self._wanted_next(), bodies))
-            if replies := self._collect(0 if self._edited else self.strategy.max_pending):
-                self.install(replies)
+            progress.clock += 1
+            progress.global_step += push.is_update
+            bound = strategy.max_staleness
+            needs_floor = 0 if bound is None else progress.clock - bound
+            self._is_held = strategy.mode == "sync" or needs_floor > progress.floor
+            keep = 0 if self._is_held or self._edited else strategy.max_pending
+            stamps = progress.stamps(int(push.is_update), needs_floor, self._looks_ahead())
+            self._send(push, [common | {"step": stamp} for stamp in stamps], keep)
+            self._advance(keep)
+
+    def _looks_ahead(self) -> bool:
+        return bool(self.strategy.lookahead)
+
+    def _send(self, push: Push, fields: list[Message], keep: int) -> None:
+        ticket = exchange(self.job, self._wanted_next(keep), push.bodies(fields))
+        self._pending.append((ticket, push.is_update))
+
+    def _advance(self, keep: int) -> None:
+        if replies := self._collect(keep):
+            self.install(replies)
 
     def flush(self) -> None:
         """Sends edits and waits for every push. The caller then installs fresh values."""
@@ -131,6 +175,8 @@ class Pipeline:
         with interrupts.held:  # Half an installation would look like an edit.
             for group in self.dense:
                 group.install(replies)
+            if "progress" in replies[0]:
+                self.progress.hear(replies, sum(is_update for _, is_update in self._pending))
             self._edited = False
 
     def finish(self) -> None:
@@ -142,8 +188,7 @@ class Pipeline:
                 if isinstance(table, StockTable):
                     steps.callback(table.refresh, partial(self._undo_rewrite, table))
             self.flush()
-            body = {"dense_pulls": [group.key for group in self.dense]}
-            self.install(self.job.call("exchange", body, self.strategy.timeout_s))
+            self.install(self.job.call("exchange", self.pulls(), self.strategy.timeout_s))
 
     def _undo_rewrite(self, table: StockTable) -> None:
         table.gradient.unwatch()
@@ -151,15 +196,15 @@ class Pipeline:
             if its_table is table:
                 rewrite.restore(module)
 
-    def _wanted_next(self) -> list[Pull]:
+    def _wanted_next(self, keep: int) -> list[Pull]:
         """The prefetches that must go with this push to be fresh when their batch comes."""
-        seqs = [*(ticket.seq for ticket in self._pending), math.inf]
+        seqs = [*(ticket.seq for ticket, _ in self._pending), math.inf]
         wanted = []
         for window in self.job.windows:
             window.carried.update(self.tables)
             # By the batch `ahead` steps after the next, the pushes up to `answered` are answered.
-            for ahead, pulls in enumerate(window.upcoming(self.strategy.max_pending + 1)):
-                answered = len(seqs) - 1 + ahead - self.strategy.max_pending
+            for ahead, pulls in enumerate(window.upcoming(keep + 1)):
+                answered = len(seqs) - 1 + ahead - keep
                 oldest = seqs[answered] if answered >= 0 else 0
                 wanted += [p for p in pulls if p.table in self.tables and p.seq < oldest]
         return wanted
@@ -167,12 +212,15 @@ class Pipeline:
     def _collect(self, keep: int) -> list[Message] | None:
         replies = None
         while len(self._pending) > keep:
-            replies = self.job.client.wait(self._pending[0], self.strategy.timeout_s)
-            seq = self._pending.popleft().seq
+            replies = self.job.client.wait(self._pending[0][0], self.strategy.timeout_s)
+            seq = self._pending.popleft()[0].seq
+            self.progress.measure(replies)
+            self.job.warn_of_lost("a step", replies)
             for table in self.tables:
                 table.min_seq = max(table.min_seq, seq)
             if overflows := [overflow for reply in replies for overflow in reply["overflows"]]:
                 self._report_overflow(*overflows[0])
+        self._is_held = False
         return replies
 
     def _report_overflow(self, key: str, where: int) -> None:

@@ -10,6 +10,7 @@ from fleetps.wire.codec import Message
 from fleetps.worker import discovery, named_tables, rewrite
 from fleetps.worker.dense import DenseGroup, require_finite
 from fleetps.worker.job import Job
+from fleetps.worker.local_table import LocalTable
 from fleetps.worker.rules import SERVER_RULES, Group, Rule, runs_on_worker
 from fleetps.worker.stock_table import StockTable
 from fleetps.worker.table import Table
@@ -36,14 +37,16 @@ class Plan:
             "sparse": {
                 table.key: {
                     "spec": table.spec | {"rule": rule.describe(groups[group])},
-                    "slots": len(rule.state_names(groups[group])),
+                    "slots": 0 if table.is_local else len(rule.state_names(groups[group])),
                 }
                 for table, group in self.tables.items()
             },
         }
 
 
-def make_plan(job: Job, optimizer: int, groups: list[Group], first: int, rule: Rule) -> Plan:
+def make_plan(
+    job: Job, optimizer: int, groups: list[Group], first: int, rule: Rule, local: bool
+) -> Plan:
     """Plans `groups[first:]`. A parameter's identity is its optimizer, group and position."""
     survey, named = discovery.Survey(), named_tables.by_placeholder()
     plan = Plan(
@@ -51,7 +54,9 @@ def make_plan(job: Job, optimizer: int, groups: list[Group], first: int, rule: R
     )
     taken = {id(p) for pipeline in job.pipelines for p in pipeline.parameters()}
     for number, group in enumerate(groups[first:], first):
-        key, dense, labels, seen = f"optimizer {optimizer}, group {number}", [], [], set()
+        key, seen = f"optimizer {optimizer}, group {number}", set()
+        dense: list[nn.Parameter] = []
+        labels: list[str] = []
         for position, parameter in enumerate(group["params"]):
             if id(parameter) in seen:  # A shared table, listed once for each of its modules.
                 continue
@@ -66,11 +71,16 @@ def make_plan(job: Job, optimizer: int, groups: list[Group], first: int, rule: R
             if modules:
                 for module in modules:
                     rewrite.check_rewritable(module, label)
-                table = stock = StockTable(place, label, parameter)
+                table = stock = (LocalTable if local else StockTable)(place, label, parameter)
                 plan.rewrites += [(module, stock) for module in modules]
             if table:
                 _check_table(table, rule, survey.embeddings(parameter))
                 plan.tables[table] = number
+            elif dense and parameter.device != dense[0].device:
+                raise ConfigurationError(
+                    f"{label} is on {parameter.device}, but {labels[0]}, in the same parameter "
+                    f"group, is on {dense[0].device}. Give each device a group of its own."
+                )
             else:
                 dense.append(parameter)
                 labels.append(label)
@@ -91,10 +101,10 @@ def _check(parameter: nn.Parameter, label: str, is_taken: bool) -> None:
         )
     if nn.parameter.is_lazy(parameter):
         raise ConfigurationError(f"{label} has no shape yet. Run one batch before wrapping.")
-    if not (parameter.dtype is torch.float32 and parameter.is_cpu):
+    if parameter.dtype is not torch.float32 or not (parameter.is_cpu or parameter.is_cuda):
         raise ConfigurationError(
             f"{label} is {parameter.dtype} on {parameter.device}, but this release trains float32 "
-            "parameters on the CPU only. Convert the model; torch.autocast gives lower precision."
+            "parameters on the CPU or CUDA. Convert the model; torch.autocast lowers precision."
         )
     require_finite(parameter.detach(), label)
 
@@ -104,6 +114,11 @@ def _check_table(table: Table, rule: Rule, modules: list[rewrite.Stock]) -> None
         raise ConfigurationError(
             f"{table.label} is a sparse table, and the servers have no rule for {rule.name}. Give "
             f"it a second optimizer of one of these exact types: {SERVER_RULES}."
+        )
+    if not table.placeholder.is_cpu:
+        raise ConfigurationError(
+            f"{table.label} is a sparse table on {table.placeholder.device}, but this release "
+            "looks rows up on the CPU only. Keep that module and its ids there; move its output."
         )
     gradient = table.placeholder.grad
     has_dense_gradient = bool(modules) and gradient is not None and not gradient.is_sparse

@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from fleetps.errors import ConfigurationError
-from fleetps.worker import job as jobs
+from fleetps.worker import membership
 from fleetps.worker.embedding import SparseEmbedding, SparseEmbeddingBag
+from fleetps.worker.job import Job
 from fleetps.worker.pull import Pull, exchange
 from fleetps.worker.rewrite import Rewritten, Stock
 from fleetps.worker.table import Table, as_ids
@@ -31,7 +32,7 @@ class Window:
     def upcoming(self, batches: int) -> list[list[Pull]]:
         return [list(pulls.values()) for _, pulls in itertools.islice(self.queue, batches)]
 
-    def advance(self, job: jobs.Job) -> Any:
+    def advance(self, job: Job) -> Any:
         """Moves to the next batch, and sends the pulls that no step has taken along."""
         batch, self.current = self.queue.popleft()
         due = [pull for pull in self.current.values() if not pull.is_fresh]
@@ -44,7 +45,7 @@ class Window:
 
 
 def prefetch(batches: Iterable[Batch], lookups: Callable[[Batch], Lookups]) -> Iterator[Batch]:
-    job = jobs.current()
+    job = membership.current()
     if job.is_server:
         yield from batches
         return
@@ -83,7 +84,11 @@ def _plan(lookups: Lookups) -> _Pulls:
         elif not isinstance(module, Stock):  # Its rows are local, so there is nothing to pull.
             kind = type(module).__name__ if isinstance(module, nn.Module) else repr(module)
             raise ConfigurationError(f"prefetch's lookups has {kind} as a key. Use the embedding.")
-    return {key: Pull(key[0], _join(parts), key[1]) for key, parts in wanted.items() if parts}
+    return {
+        key: Pull(key[0], _join(parts), key[1])
+        for key, parts in wanted.items()
+        if parts and not key[0].is_local
+    }
 
 
 def _join(parts: list[Tensor]) -> Tensor:

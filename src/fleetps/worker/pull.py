@@ -30,14 +30,20 @@ class Pull:
         table, job = self.table, self.table.job
         if job.is_server:
             return table.placeholder.new_zeros((len(self.unique.ids), table.dim))
+        if table.is_local:
+            local = table.placeholder.new_empty((len(self.unique.ids), table.dim))
+            table.read(self.unique.ids, 0, local)
+            return local
         if not self.is_fresh:
             exchange(job, [self])
-        if self._rows is None:
+        if (rows := self._rows) is None:  # Read once: another thread may send it again.
             assert self._carrier is not None
             ticket, place = self._carrier
             replies = job.client.wait(ticket, table.timeout_s or job.strategy.timeout_s)
-            self._rows = join([reply["rows"][place] for reply in replies]).view(-1, table.dim)
-        return self._rows
+            rows = join([reply["rows"][place] for reply in replies]).view(-1, table.dim)
+            if self._carrier[0] is ticket:
+                self._rows = rows
+        return rows
 
 
 def exchange(job: Job, pulls: Sequence[Pull], pushes: Sequence[Message] | None = None) -> Ticket:
@@ -52,5 +58,5 @@ def exchange(job: Job, pulls: Sequence[Pull], pushes: Sequence[Message] | None =
     job.client.make_room(job.strategy.timeout_s)
     ticket = job.client.send("exchange", bodies)
     for place, pull in enumerate(pulls):
-        pull.seq, pull._carrier, pull._rows = ticket.seq, (ticket, place), None
+        pull._carrier, pull._rows, pull.seq = (ticket, place), None, ticket.seq
     return ticket

@@ -16,13 +16,16 @@ class Push:
     """With nothing in it, it is a step that only pulls."""
 
     dense: list[tuple[DenseGroup, bytes, Tensor]] = field(default_factory=list)
-    rows: list[tuple[Table, int, Routed, Tensor]] = field(default_factory=list)
+    rows: list[tuple[Table, int | None, Routed, Tensor]] = field(default_factory=list)
+    is_update: bool = False
+    dense_are_changes: bool = False  # To be added as they are, like rows whose group is None.
 
     @classmethod
     def of_gradients(cls, dense: list[DenseGroup], tables: dict[Table, int]) -> "Push":
         return cls(
             [(group, *group.gradients()) for group in dense],
             [(t, group, *taken) for t, group in tables.items() if (taken := t.gradient.take())],
+            is_update=True,
         )
 
     def find_nonfinite(self) -> str | None:
@@ -36,13 +39,13 @@ class Push:
                 return f"{table.label} has {sums[row, column].item()} at {where}"
         return None
 
-    def bodies(self, servers: int, common: Message) -> list[Message]:
-        bodies: list[Message] = [
-            common | {"dense_pushes": [], "row_pushes": []} for _ in range(servers)
-        ]
+    def bodies(self, fields: list[Message]) -> list[Message]:
+        """Each server's `fields`, with its share of the push."""
+        bodies: list[Message] = [each | {"dense_pushes": [], "row_pushes": []} for each in fields]
         for group, flags, flat in self.dense:
+            number = None if self.dense_are_changes else group.group
             for body, share in zip(bodies, group.shares(flags, flat), strict=True):
-                body["dense_pushes"].append((group.key, group.group, flags, share))
+                body["dense_pushes"].append((group.key, number, flags, share))
         for table, number, routed, sums in self.rows:
             ids, values, start = routed.ids.numpy(), sums.numpy(), 0
             # A server with no ids gets the push too, so that its step count keeps up.

@@ -6,6 +6,7 @@ and gives autograd nothing. Autograd still visits the placeholder, once, after t
 that is when the parts are summed. `torch.autograd.grad` does not visit it, and so changes nothing.
 """
 
+import threading
 import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
@@ -57,6 +58,7 @@ class RowGradient:
         self._sums: Tensor | None = None
         self._routed = Routed(torch.empty(0, dtype=torch.int64), [])
         self._version = 0
+        self._lock = threading.Lock()  # Several threads may each run a backward pass.
 
     def watch(self, node: Node | None) -> None:
         """Hooks the placeholder's node. It lives only while held, and a cast replaces it."""
@@ -94,7 +96,8 @@ class RowGradient:
         if gradient is not None:
             parts.append(self._foreign(gradient.detach()))
         if parts:
-            self._publish(self._held() + parts)
+            with self._lock:
+                self._publish(self._held() + parts)
         return (None,)
 
     def _foreign(self, gradient: Tensor) -> Part:

@@ -19,7 +19,7 @@ class Rule:
     # torch's name for each column of state, in order, and the option that it depends on, if any.
     state: tuple[tuple[str, str | None], ...]
 
-    def settings(self, group: Group, key: str) -> tuple[str, dict[str, float]]:
+    def settings(self, group: Group, key: str) -> tuple[str, dict[str, Any]]:
         """The group's hyper-parameters as they stand now, for `_native.Settings`."""
         values = {field: group[field] for field in self.fields if field in group}
         if "betas" in values:

@@ -11,6 +11,7 @@ from torch.optim import Optimizer
 
 from fleetps.errors import ConfigurationError, FleetError, NonFiniteGradientError
 from fleetps.worker import named_tables
+from fleetps.worker.geo import GeoPipeline
 from fleetps.worker.pipeline import Pipeline, is_milestone
 from fleetps.worker.push import Push
 from fleetps.worker.rules import runs_on_worker
@@ -55,6 +56,11 @@ class Stepper:
             if not (self._drops_outdated_gradient() or scaler_skips):
                 self._unscale(scale)
                 loss, push = self._step_here(closure) if on_worker else (loss, self._gradients())
+                if isinstance(pipeline, GeoPipeline) and not on_worker:
+                    pipeline.settings()  # Refuses a non-finite rate before it can do harm.
+                    pipeline.send_edits()
+                    with pipeline.only_dense():
+                        self._inner_step()
         except NonFiniteGradientError as error:
             if pipeline.strategy.on_nonfinite == "raise":
                 raise
@@ -79,7 +85,7 @@ class Stepper:
         if scale is not None:
             for parameter in self.pipeline.parameters():
                 if parameter.grad is not None:
-                    parameter.grad.div_(scale)
+                    parameter.grad.div_(scale.to(parameter.device))
 
     def _gradients(self) -> Push:
         for table in self.pipeline.tables:
@@ -118,14 +124,18 @@ class Stepper:
             self._gradients()  # Before a NaN can reach the optimizer's own state.
             return loss
 
-        pipeline.send_edits()
-        try:
+        def run() -> Any:
             if closure:
-                loss = self._inner_step(checked_closure)
-            else:
-                loss = checked_closure()
-                self._inner_step()
-            push = Push([(group, *group.changes()) for group in pipeline.dense])
+                return self._inner_step(checked_closure)
+            checked_closure()
+            self._inner_step()
+
+        pipeline.send_edits()
+        if pipeline.steps_locally:
+            return run(), Push(is_update=True)
+        try:
+            loss = run()
+            push = Push([(group, *group.changes()) for group in pipeline.dense], is_update=True)
         finally:
             for group in pipeline.dense:  # Its own change comes back with the others'.
                 group.revert(group.all)

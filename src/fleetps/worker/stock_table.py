@@ -48,6 +48,13 @@ class StockTable(Table):
                 "load_state_dict()."
             )
 
+    def steps(self) -> list[int]:
+        steps: list[int] = self.call("describe")[0]["steps"]
+        return steps
+
+    def set_steps(self, steps: list[int]) -> None:
+        self.call("set_steps", steps=steps)
+
     def check_unedited(self) -> None:
         """Raises if the weight was changed here: that would never reach the servers.
 

@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from fleetps import ops
 from fleetps.errors import ConfigurationError
 from fleetps.wire.codec import Message
-from fleetps.worker import job as jobs
+from fleetps.worker import membership
 from fleetps.worker.dense import join
+from fleetps.worker.job import Job
 from fleetps.worker.row_gradient import RowGradient
 
 _PIECE_FLOATS = 1 << 22  # A bulk transfer goes in requests of this size, so others get a turn.
@@ -37,6 +38,8 @@ def name_id(bits: int) -> str:
 
 
 class Table:
+    is_local = False  # Whether lookups read a copy on the worker, as in geo mode.
+
     def __init__(self, key: str, spec: Message, placeholder: nn.Parameter) -> None:
         self.key = key  # On the wire.
         self.label = key  # In errors.
@@ -48,13 +51,13 @@ class Table:
         self.timeout_s: float | None = None  # Its optimizer's, once it has one.
         self.min_seq = 0  # Rows pulled by an earlier request miss a push that this worker has seen.
         self.is_copied = False  # Whether a module of it has been deep-copied or unpickled.
-        self.joined: jobs.Job | None = None
+        self.joined: Job | None = None
 
     @property
-    def job(self) -> jobs.Job:
+    def job(self) -> Job:
         """The job, whose servers learn of this table on its first use."""
         if self.joined is None:
-            job = jobs.current()
+            job = membership.current()
             if not job.is_server:
                 job.call("open", {"key": self.key, "spec": self.spec}, self.timeout_s)
             self.joined = job

@@ -4,9 +4,12 @@
 #include <pybind11/stl.h>
 
 #include <algorithm>
+#include <optional>
 #include <stdexcept>
 #include <vector>
 
+#include "cpu/ids.h"
+#include "cpu/rows.h"
 #include "cpu/sparse_table.h"
 #include "cpu/update.h"
 
@@ -35,9 +38,11 @@ void check_rows(const SparseTable& table, const Ids& ids, const Array<float>& va
 }
 
 // Advances and updates each active parameter, and returns those in which a weight overflowed.
+// `ahead` gets every weight, moved on by `lookahead` times its update.
 std::vector<int64_t> push_dense(const Settings& settings, Array<float> columns,
                                 const Array<int64_t>& bounds, Array<int64_t> steps,
-                                const Array<bool>& active, const Array<float>& gradients) {
+                                const Array<bool>& active, const Array<float>& gradients,
+                                std::optional<Array<float>> ahead, float lookahead) {
   const int64_t count = active.size(), *edge = bounds.data();
   require(columns.ndim() == 2 && columns.shape(0) > slots_of(settings), "too few state columns");
   const int64_t stride = columns.shape(1);
@@ -47,19 +52,42 @@ std::vector<int64_t> push_dense(const Settings& settings, Array<float> columns,
   int64_t expected = 0;
   for (int64_t p = 0; p < count; ++p) expected += active.data()[p] ? edge[p + 1] - edge[p] : 0;
   require(gradients.size() == expected, "the gradients do not match the flagged parameters");
+  require(!ahead || ahead->size() == stride, "no room for the weights ahead");
 
   float* weights = columns.mutable_data();
   int64_t* step = steps.mutable_data();
   const float* g = gradients.data();
+  float* out = ahead ? ahead->mutable_data() : nullptr;
   py::gil_scoped_release released;
   std::vector<int64_t> overflowed;
   for (int64_t p = 0; p < count; ++p) {
-    if (!active.data()[p]) continue;
     const int64_t n = edge[p + 1] - edge[p];
-    if (update_dense(settings, ++step[p], weights + edge[p], stride, g, n)) overflowed.push_back(p);
+    const LookAhead look{out ? out + edge[p] : nullptr, lookahead};
+    if (!active.data()[p]) {
+      if (out) std::copy_n(weights + edge[p], n, look.out);
+      continue;
+    }
+    if (update_dense(settings, ++step[p], weights + edge[p], stride, g, n, look)) {
+      overflowed.push_back(p);
+    }
     g += n;
   }
   return overflowed;
+}
+
+// The distinct ids, and the sum of each one's rows.
+std::pair<Ids, Array<float>> sum_rows(const Ids& ids, const Array<float>& rows, int64_t dim) {
+  const int64_t n = ids.size();
+  require(1 <= dim && dim <= kMaxDim && rows.size() == n * dim, "not one row for each id");
+  require(n <= 1 << 29, "too many ids in one round");
+  std::vector<int32_t> slots(3 * n + 1), positions(n);
+  std::vector<uint64_t> distinct(n);
+  int64_t count;
+  unique(bits(ids), n, 1, {slots.data(), 3 * n + 1, distinct.data()}, positions.data(), &count);
+  Array<float> sums({count, dim});
+  std::fill_n(sums.mutable_data(), count * dim, 0.0f);
+  add_gathered({sums.mutable_data(), count, dim}, positions.data(), {rows.data(), 1, n, 0, dim});
+  return {Ids(count, reinterpret_cast<const int64_t*>(distinct.data())), sums};
 }
 
 void bind_settings(py::module_& m) {
@@ -138,7 +166,9 @@ void bind_tables(py::module_& m) {
   bind_sparse_table(m);
   // No conversion of what is updated in place: the update would go to a copy.
   m.def("push_dense", &push_dense, "settings"_a, "columns"_a.noconvert(), "bounds"_a,
-        "steps"_a.noconvert(), "active"_a, "gradients"_a);
+        "steps"_a.noconvert(), "active"_a, "gradients"_a, "ahead"_a.noconvert() = py::none(),
+        "lookahead"_a = 0.f);
+  m.def("sum_rows", &sum_rows);
 }
 
 }  // namespace fleetps

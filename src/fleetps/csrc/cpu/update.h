@@ -19,12 +19,26 @@ inline float blend(uint32_t mask, float fresh, float old) {
   return fresh;
 }
 
+struct Unobserved {
+  void operator()(int64_t, float, float) const {}
+};
+
+// Writes where each weight would be after `steps` more updates like this one.
+struct LookAhead {
+  float* out;
+  float steps;
+  void operator()(int64_t i, float before, float after) const {
+    const float ahead = after + steps * (after - before);
+    out[i] = blend(-static_cast<uint32_t>(ahead * 0 == 0), ahead, after);
+  }
+};
+
 // Updates `n` weights, whose state slots lie at `w + stride`, `w + 2 * stride` and so on.
 // A weight that would not be finite, or whose state would not be, keeps its old value and state.
-// Returns whether any did.
-template <class R>
+// Returns whether any did. `observe(i, before, after)` sees each weight.
+template <class R, class Observe = Unobserved>
 inline bool update_run(const R rule, float* w, int64_t stride, const float* g, int64_t n,
-                       bool first) {
+                       bool first, Observe observe = {}) {
   uint32_t all_finite = ~0u;
   FLEETPS_INDEPENDENT
   for (int64_t i = 0; i < n; ++i) {
@@ -39,7 +53,8 @@ inline bool update_run(const R rule, float* w, int64_t stride, const float* g, i
     const float probe = weight * 0 + state.a * 0 + state.b * 0 + state.c * 0;
     const uint32_t finite = -static_cast<uint32_t>(probe == 0);
     all_finite &= finite;
-    w[i] = blend(finite, weight, w[i]);
+    const float before = w[i];
+    observe(i, before, w[i] = blend(finite, weight, before));
     if constexpr (R::kSlots > 0) w[i + stride] = blend(finite, state.a, old.a);
     if constexpr (R::kSlots > 1) w[i + 2 * stride] = blend(finite, state.b, old.b);
     if constexpr (R::kSlots > 2) w[i + 3 * stride] = blend(finite, state.c, old.c);
@@ -49,9 +64,12 @@ inline bool update_run(const R rule, float* w, int64_t stride, const float* g, i
 
 // Updates a dense parameter at its `step` (from 1). Returns whether a weight overflowed.
 inline bool update_dense(const Settings& settings, int64_t step, float* w, int64_t stride,
-                         const float* g, int64_t n) {
+                         const float* g, int64_t n, LookAhead ahead = {}) {
   return with_rule(settings, step, false, [=](auto rule) {
-    return dispatch([=] { return update_run(rule, w, stride, g, n, step == 1); });
+    return dispatch([=] {
+      if (ahead.out) return update_run(rule, w, stride, g, n, step == 1, ahead);
+      return update_run(rule, w, stride, g, n, step == 1);
+    });
   });
 }
 

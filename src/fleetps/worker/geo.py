@@ -1,0 +1,104 @@
+"""Geo mode: `k_steps` local steps, then an exchange of the changes."""
+
+import contextlib
+import logging
+from collections.abc import Iterator, Sequence
+
+from fleetps import _native
+from fleetps.wire.codec import Message
+from fleetps.worker import interrupts
+from fleetps.worker.local_table import LocalTable
+from fleetps.worker.pipeline import Pipeline, is_milestone
+from fleetps.worker.push import Push
+
+log = logging.getLogger(__name__)
+
+
+class GeoPipeline(Pipeline):
+    """The stepper has moved the dense parameters before `step` gets their gradients."""
+
+    steps_locally = True
+    _steps = _updates = _refused = 0  # The first two count from the last exchange.
+
+    @property
+    def _local(self) -> list[LocalTable]:
+        return [table for table in self.tables if isinstance(table, LocalTable)]
+
+    @contextlib.contextmanager
+    def only_dense(self) -> Iterator[None]:
+        """Hides the tables from the inner optimizer."""
+        groups, tables = self.optimizer.param_groups, {id(t.placeholder) for t in self.tables}
+        held = [group["params"] for group in groups]
+        try:
+            for group in groups:
+                group["params"] = [p for p in group["params"] if id(p) not in tables]
+            yield
+        finally:
+            for group, parameters in zip(groups, held, strict=True):
+                group["params"] = parameters
+
+    def step(self, push: Push) -> None:
+        settings, remote = self.settings(), Push()
+        for table, group, routed, sums in push.rows:
+            if not isinstance(table, LocalTable):
+                remote.rows.append((table, group, routed, sums))
+                continue
+            assert group is not None
+            rule, values = settings[group]
+            native = _native.Settings(_native.Rule.__members__[rule], **values)
+            if (overflowed := table.train(native, routed.ids, sums)) is not None:
+                self._report_overflow(table.key, overflowed)
+        self._steps, self._updates = self._steps + 1, self._updates + push.is_update
+        self.progress.global_step += push.is_update
+        if self._steps >= self.strategy.k_steps:
+            self._exchange(remote)
+        elif len(self._local) < len(self.tables):
+            with interrupts.held:
+                keep = self.strategy.max_pending
+                self._send(remote, [{"settings": settings}] * self.job.server_num, keep)
+                self._collect(keep)
+
+    def flush(self) -> None:
+        super().flush()
+        self._exchange(Push())
+
+    def pulls(self) -> Message:
+        return super().pulls() | {"change_pulls": [table.key for table in self._local]}
+
+    def install(self, replies: Sequence[Message]) -> None:
+        with interrupts.held:
+            super().install(replies)
+            for table in self._local:
+                for reply in replies:
+                    table.set_rows(*reply["changes"][table.key])
+
+    def _exchange(self, push: Push) -> None:
+        """Sends each worker's share of its changes, so the servers hold the workers' mean."""
+        self.send_edits()
+        common, share = {"settings": self.settings()} | self.pulls(), 1 / self.job.place.worker_num
+        with interrupts.held:
+            changes = Push(
+                [(group, *group.changes()) for group in self.dense],
+                [(table, None, *table.take_changes()) for table in self._local],
+            )
+            for group in self.dense:  # If the wait is cut short, they must not be sent again.
+                group.revert(group.all)
+            if problem := changes.find_nonfinite():
+                changes, self._updates = Push(), 0
+                self._report_refusal(problem)
+            for values in (*(d[2] for d in changes.dense), *(r[3] for r in changes.rows)):
+                values.mul_(share)
+            stamps = self.progress.stamps(self._updates * share, 0, False)
+            self._steps = self._updates = 0
+            both = Push(changes.dense, changes.rows + push.rows, dense_are_changes=True)
+            self._send(both, [common | {"step": stamp} for stamp in stamps], 0)
+            self._advance(0)
+
+    def _report_refusal(self, problem: str) -> None:
+        self._refused += 1
+        if is_milestone(self._refused):
+            log.warning(
+                "worker %d drops its steps since the last exchange (%d times so far): the change "
+                "to %s. Lower the learning rate or clip the gradients.",
+                self.job.place.index, self._refused, problem,
+            )  # fmt: skip
