@@ -1,0 +1,104 @@
+"""Who trains: one process in plain torch, or a fleetps job. Both have the same few calls."""
+
+import os
+from collections.abc import Sequence
+
+import torch
+from settings import InputError, TrainSettings
+from torch import nn
+from torch.optim import Optimizer
+
+from fleetps import fleet
+
+
+class Solo:
+    """The baseline: plain torch, with no job and no servers."""
+
+    index, size = 0, 1
+    pools_passes = False  # Whether `global_step` counts every trainer's batches.
+
+    def __init__(self) -> None:
+        self._steps = 0
+
+    def start(self, model: nn.Module, optimizer: Optimizer, step: int | None) -> None:
+        """Takes the optimizer over. `step` is a checkpoint's, to count on from."""
+        self.optimizer, self._steps = optimizer, step or 0
+
+    def step(self) -> None:
+        self.optimizer.step()
+        self._steps += 1
+
+    @property
+    def global_step(self) -> int:
+        return self._steps
+
+    @property
+    def staleness(self) -> float:
+        """The mean over this trainer's steps."""
+        return 0.0
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        """Each value's sum over the trainers."""
+        return list(values)
+
+    def barrier(self) -> None:
+        """Waits for the other trainers and their pushes. The model then has the true weights."""
+
+    def stop(self) -> None:
+        """Leaves the job."""
+
+
+class Fleet(Solo):
+    def __init__(self, strategy: fleet.DistributedStrategy) -> None:
+        self.index, self.size = fleet.worker_index(), fleet.worker_num()
+        self.pools_passes = strategy.mode == "async"
+        self._strategy = strategy
+        self._earlier_steps = 0  # Those of a checkpoint, which these servers never saw.
+
+    def start(self, model: nn.Module, optimizer: Optimizer, step: int | None) -> None:
+        fleet.distributed_model(model)
+        self.optimizer = fleet.distributed_optimizer(optimizer, self._strategy)
+        fleet.barrier_worker()
+        if step is not None:
+            self._earlier_steps = step - self.optimizer.global_step
+
+    def step(self) -> None:
+        self.optimizer.step()
+
+    @property
+    def global_step(self) -> int:
+        return self._earlier_steps + self.optimizer.global_step
+
+    @property
+    def staleness(self) -> float:
+        return self.optimizer.staleness.mean
+
+    def sum(self, values: Sequence[float]) -> list[float]:
+        return fleet.util.all_reduce([float(value) for value in values]).tolist()
+
+    def barrier(self) -> None:
+        fleet.barrier_worker()
+
+    def stop(self) -> None:
+        fleet.stop_worker()
+
+
+def make_strategy(sync: bool, settings: TrainSettings) -> fleet.DistributedStrategy:
+    names = ("max_pending", "max_staleness", "lookahead")
+    given = {name: value for name in names if (value := getattr(settings, name)) is not None}
+    if not settings.k_steps:
+        return fleet.DistributedStrategy(mode="sync" if sync else "async", **given)
+    if sync:
+        raise InputError(f"k_steps {settings.k_steps} asks for geo mode. Add --sync False.")
+    return fleet.DistributedStrategy(mode="geo", k_steps=settings.k_steps, **given)
+
+
+def choose_device(name: str | None, index: int = 0) -> torch.device:
+    if name == "CPU" or (name is None and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        cause = "sees no GPU" if torch.version.cuda else "was built without CUDA"
+        raise InputError(f"--device GPU, but torch {torch.__version__} {cause}. Use --device CPU.")
+    number = int(os.environ.get("LOCAL_RANK", index)) % torch.cuda.device_count()
+    torch.cuda.set_device(number)
+    return torch.device("cuda", number)
