@@ -36,7 +36,6 @@ class TrainSettings:
     beta2: float = 0.98
     eps: float = 1e-9
     label_smooth_eps: float = 0.1
-    bfloat16: bool = False
     model_dir: str = "trained_models"
     ckpt_dir: str = "trained_ckpts"
     ckpt_path: str | None = None

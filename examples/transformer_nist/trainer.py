@@ -108,10 +108,9 @@ class Trainer:
         return count, tokens
 
     def summed_loss(self, batch: Batch, smoothing: float) -> Tensor:
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.settings.bfloat16):
-            logits = self.model(batch.source, batch.source_mask, batch.prefix, batch.positions)
+        logits = self.model(batch.source, batch.source_mask, batch.prefix, batch.positions)
         return functional.cross_entropy(
-            logits.float(), batch.labels, reduction="sum", label_smoothing=smoothing
+            logits, batch.labels, reduction="sum", label_smoothing=smoothing
         )
 
     @torch.no_grad()
