@@ -1,6 +1,6 @@
 """Trains a translation Transformer, in one process or on parameter servers.
 
-FLEETPS_SERVERS=2 torchrun --nproc-per-node 4 examples/transformer_nist/train.py \
+FLEETPS_SERVERS=2 torchrun --nproc-per-node 4 -- examples/transformer_nist/train.py \
     --src_vocab_fpath cn.dict --trg_vocab_fpath en.dict --special_token _GO _EOS _UNK \
     --train_file_pattern 'train_data/part-*' --local False --sync False preset small
 """
