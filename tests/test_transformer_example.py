@@ -151,6 +151,16 @@ def test_prepare_keeps_linked_sentences_on_one_side_of_the_split(nist, tmp_path)
     assert list(map(len, numbers)) == [3, 2, 25]
 
 
+def test_bleu_takes_any_number_of_references_for_a_line(nist, read, tmp_path):
+    vocabulary = read(LINES).source.vocabulary
+    (tmp_path / "test").write_text("a\tv w x y\n\nb\nc\tq r s t\tw  x y z\n")
+    sources, references = nist.infer.read_test(str(tmp_path / "test"), vocabulary)
+    assert ids(sources) == [[3, END], [4, END], [5, END]]
+    bleu = nist.infer.describe_bleu(["v w x y", "not scored", "w x y z"], references)
+    assert bleu.startswith("BLEU = 100.00")
+    assert "on 2 of 3 lines" in bleu
+
+
 @pytest.fixture
 def model(nist):
     sizes = {"d_model": 15, "d_inner_hid": 9, "n_head": 2, "d_key": 4, "d_value": 6}

@@ -109,6 +109,7 @@ def main() -> None:
     sources, references = read_test(args.test_file_pattern, saved.vocabularies.source)
     model = Transformer(saved.settings, *map(len, saved.vocabularies))
     saved.load_weights(model)
+    sys.stdout.reconfigure(encoding="utf-8")  # As the files are, whatever the locale.
     best = []
     for lines in translate(model.to(device).eval(), sources, saved.vocabularies, settings, args):
         print(*lines, sep="\n")

@@ -46,7 +46,10 @@ def save(
     }
     partial = path.with_name(f".{path.name}.partial")
     try:
+        partial.touch()
+        mode = partial.stat().st_mode  # As the umask has it; safetensors makes its files private.
         save_file(tensors, partial, {KEY: json.dumps(facts, ensure_ascii=False)})
+        partial.chmod(mode)
         with partial.open("rb") as file:
             os.fsync(file.fileno())
         partial.replace(path)
