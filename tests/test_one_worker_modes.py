@@ -170,7 +170,9 @@ def test_a_model_on_a_gpu_trains_over_a_table_on_the_cpu():
     optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), lr=0.1), exact())
     for _ in range(3):
         optimizer.minimize(layer(table(ids).cuda()).square().sum())
-        plain_step(oracle[1](oracle[0](ids).cuda()).square().sum(), optim.SGD(oracle.parameters(), lr=0.1))
+        plain_step(
+            oracle[1](oracle[0](ids).cuda()).square().sum(), optim.SGD(oracle.parameters(), lr=0.1)
+        )
     assert_same(model, oracle)
     with pytest.raises(NonFiniteGradientError, match=r"bias' has inf at \[1\]"):
         optimizer.minimize(layer.weight.sum() + layer.bias[1] * math.inf)

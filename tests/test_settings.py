@@ -3,7 +3,6 @@
 import dataclasses
 
 import pytest
-import torch
 
 from fleetps import ConfigurationError, fleet
 from fleetps.worker import membership
@@ -59,20 +58,6 @@ def test_a_bad_field_is_refused_when_it_is_set(field, value, cause):
         setattr(fleet.DistributedStrategy(), field, value)
     with pytest.raises(ConfigurationError, match=cause):
         fleet.DistributedStrategy(**{field: value})
-
-
-@pytest.mark.parametrize(
-    ("strategy", "cause"),
-    [
-        (fleet.DistributeTranspilerConfig, "mode is 'sync'"),
-        (lambda: fleet.DistributedStrategy(mode="geo"), "mode is 'geo'"),
-        (lambda: fleet.DistributedStrategy(max_staleness=2), "no strategy.max_staleness"),
-        (lambda: fleet.DistributedStrategy(lookahead=True), "no strategy.lookahead"),
-    ],
-)
-def test_asking_for_what_does_not_exist_is_an_error(strategy, cause):
-    with pytest.raises(ConfigurationError, match=cause):
-        fleet.distributed_optimizer(torch.optim.SGD([torch.zeros(1)]), strategy())
 
 
 def test_the_default_timeout_comes_from_either_variable(monkeypatch):

@@ -18,6 +18,8 @@ def run(index, device, strategy, counts, optimizer, options, sparse=True, spoile
     model = Net(sparse).to(device)
     inner = getattr(torch.optim, optimizer)(model.parameters(), **options)
     optimizer = fleet.distributed_optimizer(inner, fleet.DistributedStrategy(**strategy))
+    if strategy.get("mode") == "geo":
+        fleet.barrier_worker()  # Or a late worker would start from the others' changes.
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
     mine = fleet.prefetch(batches(counts[index], seed=index), lambda b: {model.table: b[0]})
     for step, batch in enumerate(mine):

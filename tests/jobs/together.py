@@ -14,14 +14,19 @@ index, result = fleet.worker_index(), {}
 
 for bound, pending in [(0, 1), (2, 0), (3, 1), (None, 1)]:
     # Each step adds 1 to its worker's entry, so the weights show whose steps they hold.
-    counts, rows = torch.nn.Parameter(torch.zeros(3)), fleetps.SparseEmbedding(f"{bound}", 1, init_scale=0)
+    counts, rows = (
+        torch.nn.Parameter(torch.zeros(3)),
+        fleetps.SparseEmbedding(f"{bound}", 1, init_scale=0),
+    )
     strategy = fleet.DistributedStrategy(max_staleness=bound, max_pending=pending, lookahead=False)
     sgd = torch.optim.SGD([counts, *rows.parameters()], lr=1)
     optimizer, leads = fleet.distributed_optimizer(sgd, strategy), []
     fleet.barrier_worker()
     if bound is None and index == 2:
         fleet.util.barrier()  # It takes no step until the others have taken all theirs.
-    for step, ids in enumerate(fleet.prefetch([torch.arange(3)] * 12, lambda ids, r=rows: {r: ids})):
+    for step, ids in enumerate(
+        fleet.prefetch([torch.arange(3)] * 12, lambda ids, r=rows: {r: ids})
+    ):
         time.sleep(0.02 * (index == 2))
         seen = rows(ids)[:, 0]
         leads.append(step - min(counts.min().item(), seen.min().item()))
