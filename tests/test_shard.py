@@ -4,6 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
+from shards import Worker, job
 
 from fleetps import FleetError
 from fleetps.server.lifetime import UntilWorkersStop
@@ -22,32 +23,6 @@ PUSH = {
     "dense_pushes": [("w", 0, b"\1", np.ones(1, np.float32))],
     "dense_pulls": ["w"],
 }
-
-
-class Worker:
-    """Each call returns the replies that it set off, by worker name."""
-
-    def __init__(self, shard, name, index, of, attempt=None):
-        self.shard, self.name, self.index, self.seq = shard, name.encode(), index, 0
-        place = {"worker_num": of, "server_index": 0, "server_num": 1, "attempt": attempt}
-        self.joined = self.send("join", **place)
-
-    def send(self, op, **fields):
-        self.seq += 1
-        head = {"op": op, "worker": self.index, "incarnation": self.name, "seq": self.seq}
-        return {p.decode(): r for p, r in self.shard.handle(self.name, head | fields, 0.0)}
-
-    def barrier(self):
-        return self.send("meet", call="the barrier")
-
-    def leave(self, failed=False):
-        return self.send("leave", failed=failed)
-
-
-def job(names, of=None, **options):
-    shard = Shard()
-    workers = [Worker(shard, name, i, of or len(names), **options) for i, name in enumerate(names)]
-    return shard, *workers
 
 
 def test_one_worker_sets_the_initial_values_while_the_others_wait():
