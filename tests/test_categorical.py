@@ -54,7 +54,8 @@ def test_an_unlikely_action_has_a_finite_gradient(device, gap):
 def test_a_masked_action_spoils_no_gradient(device, kind, values):
     given = torch.tensor(values, device=device, requires_grad=True)
     d = Categorical(**{kind: given})
-    (100 * d.entropy() + d.log_prob(d.sample())).backward()
+    divergence = distributions.kl_divergence(d, Categorical(probs=torch.ones(3, device=device)))
+    (100 * d.entropy() + d.log_prob(d.sample()) + divergence).backward()
     assert given.grad.isfinite().all()
     assert d.entropy().item() == pytest.approx(math.log(2), rel=1e-4)
     assert d.log_prob(torch.tensor(1, device=device)) == -math.inf
@@ -85,6 +86,32 @@ def test_a_value_that_is_no_category_never_reaches_a_kernel(device):
         Categorical(logits=logits).log_prob(values)
     unchecked = Categorical(logits=logits, validate_args=False).log_prob(values)
     assert unchecked.exp().tolist() == [0, 0.5, 0]
+
+
+def test_probabilities_from_a_softmax_give_no_nan_gradient(device):
+    logits = torch.tensor([0.0, -90], device=device, requires_grad=True)
+    log_prob = Categorical(probs=logits.softmax(0)).log_prob(torch.tensor(1, device=device))
+    log_prob.backward()
+    assert log_prob.item() == pytest.approx(-90, abs=1e-3)
+    assert logits.grad.isfinite().all()
+
+
+def test_counts_and_masks_are_weights():
+    assert Categorical(probs=torch.tensor([False, True])).sample() == 1
+    assert Categorical(probs=torch.tensor([1, 3])).probs.tolist() == pytest.approx([0.25, 0.75])
+
+
+def test_it_is_checked_when_compiled_or_mapped():
+    def score(logits):
+        d = Categorical(logits=logits)
+        return d.log_prob(d.sample()) + d.entropy()
+
+    logits = torch.zeros(3, 4)
+    compiled = torch.compile(score, fullgraph=True, backend="aot_eager")
+    for call in (compiled, torch.vmap(score, randomness="different")):
+        torch.testing.assert_close(call(logits), torch.zeros(3))
+        with pytest.raises(InvalidDistributionError, match="row 2, column 3"):
+            call(logits.index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(math.nan)))
 
 
 def test_it_takes_exactly_one_keyword_and_building_it_draws_nothing():

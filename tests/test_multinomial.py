@@ -184,6 +184,12 @@ def test_a_generator_repeats_and_leaves_the_global_one_alone(device):
     assert not torch.equal(first, second)
 
 
+@pytest.mark.parametrize(("randomness", "distinct"), [("different", 5), ("same", 1)])
+def test_vmap_keeps_its_randomness(device, randomness, distinct):
+    sample = torch.vmap(lambda row: multinomial(row, 4), in_dims=1, randomness=randomness)
+    assert len(sample(torch.ones(1000, 5, device=device)).unique(dim=0)) == distinct
+
+
 def test_many_threads_sample_at_once(device):
     weights = torch.rand(16, 3000, device=device, requires_grad=True)
 

@@ -90,6 +90,30 @@ def test_geo_keeps_non_finite_values_out(caplog):
     assert "drops its steps since the last exchange" in caplog.text
 
 
+def test_geo_loses_no_row_when_ctrl_c_cuts_an_exchange_short(monkeypatch):
+    table = nn.Embedding.from_pretrained(torch.zeros(4, 1), freeze=False, sparse=True)
+    optimizer = fleet.distributed_optimizer(optim.SGD(table.parameters(), lr=1), geo(2))
+    optimizer.minimize(-table(torch.tensor(1)).sum())
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(membership.current().client, "wait", interrupt)
+        optimizer.minimize(-table(torch.tensor(1)).sum())
+    fleet.stop_worker()
+    assert table.weight.flatten().tolist() == [0, 2, 0, 0]
+
+
+def test_threads_may_each_step_an_optimizer_of_their_own():
+    weights = [nn.Parameter(torch.zeros(1)) for _ in range(4)]
+    sync = fleet.DistributedStrategy(mode="sync")
+    optimizers = [fleet.distributed_optimizer(optim.SGD([w], lr=1), sync) for w in weights]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda w, o: [o.minimize(-w.sum()) for _ in range(50)], weights, optimizers))
+    assert [weight.item() for weight in weights] == [50] * 4
+
+
 def test_a_geo_script_that_just_ends_still_sends_its_steps(processes):
     (endpoint,) = processes.serve()
     processes.python(JOBS / "geo_ends.py", FLEETPS_ENDPOINTS=endpoint).finish()

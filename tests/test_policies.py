@@ -137,9 +137,12 @@ def test_the_record_of_changed_rows_is_whole_and_stays_small():
     for start in range(1000):
         changes.note(np.arange(start, start + 20) % 50)
         assert sum(map(len, changes._unseen[0])) <= 100
-    assert changes.take(0).tolist() == list(range(50))
+    assert changes.take(0, 5, 0).tolist() == list(range(50))
     changes.note(np.array([77]), known_to=1)
-    assert (changes.take(0).tolist(), changes.take(1).tolist()) == ([77], list(range(50)))
+    assert changes.take(1, 9, 0).tolist() == list(range(50))
+    assert changes.take(0, 6, 5).tolist() == [77]
+    assert changes.take(0, 7, 5).tolist() == [77]  # Ctrl-C kept it from reading reply 6.
+    assert changes.take(0, 8, 7).tolist() == []
 
 
 @pytest.mark.parametrize("seed", range(200))

@@ -17,15 +17,18 @@ def test_three_workers_keep_the_bound_and_agree_on_collectives(tmp_path):
     with contextlib.closing(Processes(tmp_path)) as processes:
         workers = processes.workers(3, processes.serve(2), JOBS / "together.py")
         assert ["said once" in worker.finish() for worker in workers] == [False, True, False]
+        assert ["is averaged with" in worker.output for worker in workers] == [False, True, False]
         results = processes.results(3)
 
     for bound in (0, 2, 3):
         assert max(result[f"bound {bound}"]["lead"] for result in results) <= bound
         assert max(result[f"bound {bound}"]["staleness"][2] for result in results) > 0
     assert results[0]["bound None"]["lead"] == 11
+    assert results[0]["geo gains"] == [0.33, 1]
 
     pairs = (scores[labels == 1, None] - scores[labels == 0]).sign().double()
     for result in results:
+        assert result["after sitting out, sync"] == result["after sitting out, bounded"] == 9
         assert result["sum"] == [[3, 3 * 2**60]]
         assert (result["mixed"], result["large"]) == (3.5, 4.5)
         assert result["extremes"] == [[2, 0], 0]

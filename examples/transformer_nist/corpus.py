@@ -26,7 +26,7 @@ def read_lines(path: Path) -> Iterator[tuple[int, str]]:
         with path.open(encoding="utf-8") as file:
             for number, line in enumerate(file, 1):
                 line = line.lstrip("\ufeff").rstrip("\n")  # Joined files have a BOM further down.
-                if line.strip():
+                if line.strip(" \t"):  # A vocabulary may have a wide space as a token.
                     yield number, line
     except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text: {error}") from None

@@ -4,7 +4,8 @@ import os
 from collections.abc import Sequence
 
 import torch
-from settings import InputError, TrainSettings
+from settings import InputError, TrainSettings, say
+from storage import Saved
 from torch import nn
 from torch.optim import Optimizer
 
@@ -20,9 +21,13 @@ class Solo:
     def __init__(self) -> None:
         self._steps = 0
 
-    def start(self, model: nn.Module, optimizer: Optimizer, step: int | None) -> None:
-        """Takes the optimizer over. `step` is a checkpoint's, to count on from."""
-        self.optimizer, self._steps = optimizer, step or 0
+    def start(self, model: nn.Module, optimizer: Optimizer, checkpoint: Saved | None) -> None:
+        """Takes the optimizer over, and goes on from the checkpoint if there is one."""
+        self.optimizer = optimizer
+        if checkpoint:
+            checkpoint.load_weights(model)
+            checkpoint.load_state(optimizer)
+            self._steps = checkpoint.progress.global_step
 
     def step(self) -> None:
         self.optimizer.step()
@@ -55,12 +60,20 @@ class Fleet(Solo):
         self._strategy = strategy
         self._earlier_steps = 0  # Those of a checkpoint, which these servers never saw.
 
-    def start(self, model: nn.Module, optimizer: Optimizer, step: int | None) -> None:
+    def start(self, model: nn.Module, optimizer: Optimizer, checkpoint: Saved | None) -> None:
         fleet.distributed_model(model)
+        super().start(model, optimizer, checkpoint)  # Any trainer may be the one to fill servers.
         self.optimizer = fleet.distributed_optimizer(optimizer, self._strategy)
         fleet.barrier_worker()
-        if step is not None:
-            self._earlier_steps = step - self.optimizer.global_step
+        held = self.optimizer.global_step  # Not 0 if the servers have outlived earlier trainers.
+        if checkpoint:
+            self._earlier_steps = self._steps - held
+            if held and self.index == 0:
+                checkpoint.load_weights(model)
+                checkpoint.load_state(self.optimizer)
+        elif held and self.index == 0:
+            say(f"the servers hold a model at step {held} already, and training goes on from it")
+        fleet.barrier_worker()
 
     def step(self) -> None:
         self.optimizer.step()
@@ -74,7 +87,10 @@ class Fleet(Solo):
         return self.optimizer.staleness.mean
 
     def sum(self, values: Sequence[float]) -> list[float]:
-        return fleet.util.all_reduce([float(value) for value in values]).tolist()
+        *sums, has_first = fleet.util.all_reduce([*values, self.index == 0]).tolist()
+        if not has_first:
+            raise InputError("trainer 0, which saves the model, has ended early. See its log.")
+        return sums
 
     def barrier(self) -> None:
         fleet.barrier_worker()

@@ -42,11 +42,8 @@ class Trainer:
         self.device = next(model.parameters()).device
         betas = (settings.beta1, settings.beta2)
         adam = torch.optim.Adam(model.parameters(), betas=betas, eps=settings.eps, fused=True)
-        if checkpoint:  # On every trainer, since any may be the one that fills the servers.
-            checkpoint.load_weights(model)
-            checkpoint.load_state(adam)
         self.progress = checkpoint.progress if checkpoint else storage.Progress()
-        team.start(model, adam, self.progress.global_step if checkpoint else None)
+        team.start(model, adam, checkpoint)
 
     def fit(
         self, train: Corpus, val: Corpus | None, batcher: Batcher, pass_num: int, cap: int | None

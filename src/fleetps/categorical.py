@@ -5,8 +5,9 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from torch.distributions import register_kl
 
-from fleetps.errors import ArgumentError
+from fleetps.errors import ArgumentError, InvalidDistributionError
 from fleetps.sampling import DeferredCheck, draw, multinomial
 
 
@@ -45,35 +46,40 @@ class Categorical(torch.distributions.Categorical):
         torch.distributions.Distribution.__init__(self, given.shape[:-1], validate_args=False)
         # Not torch's default, which the first `torch.compile` turns off for the whole process.
         checks = validate_args is None or validate_args
-        self._validate_args, self._deferred = checks and deferred is None, deferred
-        self._unchecked: tuple[Tensor, bool] | None = given.detach(), probs is None
-        if checks or deferred is not None:
-            self._check()
+        self._deferred, self._num_events = deferred, given.shape[-1]
+        self._validate_args = checks and deferred is None and not torch.compiler.is_compiling()
         wide = given.to(torch.promote_types(given.dtype, torch.float32))
+        self._given = wide.detach(), probs is None
+        if checks or deferred is not None:
+            drawn = self._check()
+            if torch.compiler.is_compiling():  # It would drop a call whose result nothing reads.
+                wide = wide.masked_fill(drawn < 0, 0)
         self.logits = self._param = wide.log_softmax(-1) if probs is None else _log_shares(wide)
-        self._num_events = given.shape[-1]
 
-    def _check(self) -> None:
+    def _check(self) -> Tensor:
         """Checks what was given: once normalised, a row is NaN wherever its fault lies."""
-        if self._unchecked is not None:
-            given, logits = self._unchecked
-            draw(given, 1, True, logits, given.new_zeros((), dtype=torch.int64), self._deferred)
-            self._unchecked = None
+        given, logits = self._given
+        return draw(given, 1, True, logits, given.new_zeros((), dtype=torch.int64), self._deferred)
 
     def expand(self, batch_shape: Sequence[int], _instance: object = None) -> "Categorical":
         new: Categorical = super().expand(
             batch_shape, self._get_checked_instance(Categorical, _instance)
         )
-        new._unchecked, new._deferred = self._unchecked, self._deferred
+        new._given, new._deferred = self._given, self._deferred
         return new
 
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
-        self._check()
         count, shape = math.prod(sample_shape), (*sample_shape, *self.batch_shape)
         if count == 0:
             return self.logits.new_empty(shape, dtype=torch.int64)
-        drawn = multinomial(self.logits.detach(), count, True, logits=True, deferred=self._deferred)
-        return drawn.movedim(-1, 0).reshape(shape)
+        try:
+            drawn = multinomial(self.logits, count, True, logits=True, deferred=self._deferred)
+        except InvalidDistributionError as error:
+            failure = error
+        else:
+            return drawn.movedim(-1, 0).reshape(shape)
+        self._check()
+        raise failure
 
     def log_prob(self, value: Tensor) -> Tensor:
         """Unless arguments are validated, a value that is no category has -inf."""
@@ -90,7 +96,17 @@ class Categorical(torch.distributions.Categorical):
 
 
 def _log_shares(weights: Tensor) -> Tensor:
-    """log(weights / their sum), with no overflow, and no NaN gradient at a weight of 0."""
-    is_zero, peak = weights == 0, weights.detach().amax(-1, keepdim=True)
-    logs = weights.masked_fill(is_zero, 1).log().masked_fill(is_zero, -math.inf)
+    """log(weights / their sum), with no overflow."""
+    # The gradient of the log is 1 / weight, so as in torch a tiny weight gets none.
+    is_tiny = weights < torch.finfo(weights.dtype).tiny ** 0.75
+    logs = torch.where(is_tiny, weights.detach().log(), weights.masked_fill(is_tiny, 1).log())
+    peak = weights.detach().amax(-1, keepdim=True)
     return logs - peak.log() - (weights / peak).sum(-1, keepdim=True).log()
+
+
+@register_kl(Categorical, Categorical)  # type: ignore[untyped-decorator]
+@register_kl(Categorical, torch.distributions.Categorical)  # type: ignore[untyped-decorator]
+def _kl_divergence(p: Categorical, q: torch.distributions.Categorical) -> Tensor:
+    """As torch's, but an action that `p` masks gives no NaN gradient."""
+    probs = p.logits.exp()
+    return (probs * (p.logits - q.logits).masked_fill(probs == 0, 0)).sum(-1)

@@ -23,6 +23,8 @@ class DeferredCheck:
     def __init__(self, device: torch.device | str | int) -> None:
         with torch.inference_mode(False):
             self._status = torch.zeros(_ops.STATUS_WORDS, dtype=torch.int64, device=device)
+        if self._status.is_cuda:  # Or torch.compile makes no graph of code that writes to it.
+            torch._dynamo.mark_static_address(self._status)
 
     def check(self) -> None:
         """Raises the first failure since the last check, and forgets it. Waits for the device."""
@@ -59,8 +61,12 @@ def multinomial(
     """
     if not isinstance(input, Tensor):
         raise TypeError(f"multinomial got a {type(input).__name__}. Pass a tensor.")
+    if isinstance(num_samples, float):
+        raise TypeError(f"num_samples is {num_samples}. Pass an int.")
     if generator is None:
         seed = torch.randint(_SEEDS, (), device=input.device)
+    elif not isinstance(generator, torch.Generator):
+        raise TypeError(f"generator is {generator!r}. Pass a torch.Generator.")
     elif generator.device.type == input.device.type:
         seed = torch.randint(_SEEDS, (), device=input.device, generator=generator)
     else:

@@ -38,6 +38,37 @@ for bound, pending in [(0, 1), (2, 0), (3, 1), (None, 1)]:
     assert counts.tolist() == [12] * 3
 
 util, metrics = fleet.util, fleet.metrics
+
+for name, fields in {
+    "sync": {"mode": "sync"},
+    "bounded": {"max_staleness": 1, "max_pending": 0},
+}.items():
+    # Worker 0 steps on while the others wait in a collective.
+    weight = torch.nn.Parameter(torch.zeros(1))
+    strategy = fleet.DistributedStrategy(lookahead=False, **fields)
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD([weight], lr=1), strategy)
+    fleet.barrier_worker()
+    for _ in range(9 * (index == 0)):
+        optimizer.minimize(-weight.sum())
+    metrics.sum(0)
+    result[f"after sitting out, {name}"] = weight.item()
+    fleet.barrier_worker()
+
+weight = torch.nn.Parameter(torch.zeros(1))
+strategy = fleet.DistributedStrategy(mode="geo", k_steps=1)
+optimizer = fleet.distributed_optimizer(torch.optim.SGD([weight], lr=1), strategy)
+fleet.barrier_worker()
+gains = []
+while index == 0 and 1 not in gains and len(gains) < 5000:  # Until the others are waiting.
+    before = weight.item()
+    optimizer.minimize(-weight.sum())
+    gains.append(round(weight.item() - before, 2))
+metrics.sum(0)
+result["geo gains"] = gains[:1] + gains[-1:]
+with torch.no_grad():
+    if index == 1:
+        weight += 1
+
 result["sum"] = util.all_reduce([[index, 2**60]]).tolist()
 result["mixed"] = util.all_reduce([0, 1.5, torch.tensor(2.0).half()][index]).item()
 result["extremes"] = [metrics.max([index, -index]).tolist(), metrics.min(index).item()]

@@ -80,9 +80,10 @@ thread_local int team_size = 1, team_member = 0;
 // The OpenMP calls that the kernels make, over threads whose ordering ThreadSanitizer can see.
 extern "C" int omp_get_num_threads() { return team_size; }
 extern "C" int omp_get_thread_num() { return team_member; }
-extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned size, unsigned) {
+extern "C" void GOMP_parallel(void (*body)(void*), void* data, unsigned, unsigned) {
+  constexpr int size = 3;
   std::vector<std::jthread> team;
-  for (unsigned member = 0; member < size; ++member) {
+  for (int member = 0; member < size; ++member) {
     team.emplace_back([=] { team_size = size, team_member = member, body(data); });
   }
 }

@@ -83,7 +83,7 @@ FLEETPS_PORTABLE inline int64_t pick_part(const double* totals, int64_t n, doubl
   const int64_t part = first_above(totals, n, target);
   const double before = part > 0 ? totals[part - 1] : 0;
   u = (target - before) / (totals[part] - before);
-  u = u < 1 ? u : 1 - 0x1p-53;
+  u = u < 0 ? 0 : u < 1 ? u : 1 - 0x1p-53;  // Rounding can leave the range at either end.
   return part;
 }
 
@@ -128,7 +128,8 @@ struct Entry {
     const double wait = -log(1 - u);
     if (!kLogits) return (kDouble ? log(double{x}) - log(wait) : log(x / wait)) / 2;
     // Rounding would swallow the noise of a huge logit, such as a mask's, and equal ones would
-    // always win in one order. So it grows with them, staying below the gap between two floats.
+    // always win in one order. So it grows with them. It stays below the gap between two float32
+    // values, but blurs float64 ones beyond 2^44.
     const double size = fabs(double{x}) * (kDouble ? 0x1p-44 : 0x1p-32);
     return double{x} / 2 - log(wait) * (size > 1 ? size : 1) / 2;
   }

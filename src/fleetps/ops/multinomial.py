@@ -2,6 +2,7 @@
 
 import math
 import struct
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -71,6 +72,20 @@ def multinomial_deferred(
     if failure and not status.numpy()[0]:
         status.numpy()[:] = failure
     return out
+
+
+@torch.library.register_vmap("fleetps::multinomial")  # type: ignore[untyped-decorator]
+def _vmap(info: Any, dims: tuple[int | None, ...], input: Tensor, *rest: Any) -> tuple[Tensor, int]:
+    *options, seed = rest
+    rows = (
+        input.expand(info.batch_size, *input.shape)
+        if dims[0] is None
+        else input.movedim(dims[0], 0)
+    )
+    if dims[-1] is None:  # randomness="same"
+        return torch.stack([multinomial(part, *rest) for part in rows]), 0
+    samples, replacement, logits = options
+    return multinomial(rows, samples, replacement, logits, seed.select(dims[-1], 0)), 0
 
 
 def _describe(

@@ -10,6 +10,7 @@ class Changes:
     def __init__(self) -> None:
         self._unseen: dict[int, list[Ids]] = {}
         self._sizes: dict[int, int] = {}
+        self._sent: dict[int, tuple[int, Ids]] = {}  # The last reply's `seq`, and its ids.
 
     def follow(self, worker: int) -> None:
         self._unseen[worker], self._sizes[worker] = [np.empty(0, np.int64)], 0
@@ -24,7 +25,11 @@ class Changes:
             if self._sizes[worker] > len(parts[0]):
                 parts[:], self._sizes[worker] = [np.unique(np.concatenate(parts))], 0
 
-    def take(self, worker: int) -> Ids:
-        ids = np.unique(np.concatenate(self._unseen[worker]))
+    def take(self, worker: int, seq: int, installed_seq: int) -> Ids:
+        """What was sent last goes again, unless the worker has installed that reply."""
+        sent_seq, sent = self._sent.get(worker, (installed_seq, None))
+        again = [sent] if sent is not None and sent_seq != installed_seq else []
+        ids = np.unique(np.concatenate(self._unseen[worker] + again))
         self.follow(worker)
+        self._sent[worker] = seq, ids
         return ids

@@ -112,9 +112,14 @@ class Sync(Policy):
     def force(self, waiting: ByWorker) -> ByWorker:
         requests = [request for _, request in sorted(waiting.items())]
         overflows, _ = self._tables.push(mean_push(requests, self._tables))
+        before = self.global_step
         self.global_step += max(request["step"]["weight"] for request in requests)
-        common = {"overflows": overflows, "staleness": 0, "progress": self.progress()}
-        return {w: pulled | common for w, pulled in self._tables.pull_each(waiting).items()}
+        common = {"overflows": overflows, "progress": self.progress()}
+        return {
+            # Stale only after rounds that went on while it was blocked in another optimizer.
+            worker: pulled | common | {"staleness": before - waiting[worker]["step"]["seen"]}
+            for worker, pulled in self._tables.pull_each(waiting).items()
+        }
 
     def explain(self, waiting: ByWorker, free: Collection[int]) -> tuple[str, Collection[int]]:
         return f"step {self.global_step + 1:.0f} of {self.key} waits for", free
@@ -124,11 +129,8 @@ class Geo(Policy):
     """Adds each worker's share of its local changes. The reply has what all have changed."""
 
     def push(self, request: Message) -> Message:
-        staleness = self._count(request["step"])
-        return self._tables.exchange(request) | {
-            "staleness": staleness,
-            "progress": self.progress(),
-        }
+        counts = {"staleness": self._count(request["step"]), "training": len(self._training())}
+        return self._tables.exchange(request) | counts | {"progress": self.progress()}
 
 
 POLICIES: dict[str, type[Policy]] = {"async": Async, "bounded": Bounded, "sync": Sync, "geo": Geo}

@@ -63,6 +63,9 @@ class Shard:
         if op == "exchange" and "step" in request:
             policy = self._policies[request["step"]["optimizer"]]
             return policy.push(request) or policy
+        if op == "exchange" and "progress_of" in request:
+            progress = self._policies[request["progress_of"]].progress()
+            return self._tables.exchange(request) | {"progress": progress}
         if op in _TABLE_OPS:
             return _TABLE_OPS[op](self._tables, request)
         if op == "meet":
@@ -109,7 +112,7 @@ class Shard:
         if type(held := self._policies.get(key)) is not kind:
             self._policies[key] = kind(key, self._tables, self._training)
             self._policies[key].global_step = held.global_step if held else 0
-        return {"progress": self._policies[key].progress()}
+        return {"progress": self._policies[key].progress(), "training": len(self._training())}
 
     def _training(self) -> set[int]:
         return self.roster.awaited - self._waits.of(self._meeting).keys()
@@ -119,7 +122,7 @@ class Shard:
         for policy in self._policies.values():
             policy.level()
             progress |= policy.progress()
-        return {"progress": progress}
+        return {"progress": progress, "training": len(self.roster.awaited)}
 
     def _with_losses(self, outgoing: Outgoing) -> Outgoing:
         """Tells those who waited of the workers that were not waited for, because they died."""

@@ -107,7 +107,8 @@ class Tables:
             ],
         }
         if followed := request.get("change_pulls"):
-            ids = {key: self._changes[key].take(request["worker"]) for key in followed}
+            worker, seq = request["worker"], request["seq"]
+            ids = {key: self._changes[key].take(worker, seq, last) for key, last in followed}
             reply["changes"] = {k: (ids[k], self.sparse[k].read(ids[k], 0, True)) for k in ids}
         return reply
 

@@ -1,7 +1,8 @@
 """Requests whose replies depend on other workers. A worker has at most one, and is blocked in it.
 
 Every such request but a declaration goes to every server, and its worker goes on only when all
-have answered. So when one server finds every worker blocked, the others find the same.
+have answered. So when one server finds every worker blocked, the others find the same,
+unless a worker that had died joins between the two.
 """
 
 from collections.abc import Collection, Iterator

@@ -12,8 +12,8 @@ and `message`. A message with no `seq` shows that the server lives; `waiting` th
     create       optimizer, policy, dense, sparse                 progress
     ready        key
     exchange     settings, dense_pushes, row_pushes, step,        dense, rows, changes, overflows;
-                 dense_pulls, row_pulls, change_pulls             to a step, progress, staleness
-                 (each optional)
+                 dense_pulls, row_pulls, change_pulls,            to a step, progress, staleness
+                 progress_of (each optional)
     follow       key
     read_dense   key, column                                      values
     write_dense  key, column, flags, values, initial
@@ -33,7 +33,8 @@ holds changes to add. A reply that waited for other workers names the dead ones 
 A `step` has `optimizer`; `weight`, what it adds to the global step; `seen`, the global step at
 which this server last gave that worker its weights; `clock`, the worker's count of its steps;
 `needs_floor`, the clock that all must reach before the reply; and `lookahead`. `progress` gives,
-by optimizer, the global step and that floor.
+by optimizer, the global step and that floor. `training` counts the workers that share a geo step.
+`change_pulls` pairs each key with the `seq` of the last reply whose changes the worker installed.
 """
 
 import logging

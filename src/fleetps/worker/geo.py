@@ -18,7 +18,9 @@ class GeoPipeline(Pipeline):
     """The stepper has moved the dense parameters before `step` gets their gradients."""
 
     steps_locally = True
-    _steps = _updates = _refused = 0  # The first two count from the last exchange.
+    _steps = _updates = 0  # Since the last exchange.
+    _refused = _installed_seq = 0
+    _versions: list[int] | None = None  # Of the dense parameters, as fleetps last left them.
 
     @property
     def _local(self) -> list[LocalTable]:
@@ -38,7 +40,7 @@ class GeoPipeline(Pipeline):
                 group["params"] = parameters
 
     def step(self, push: Push) -> None:
-        settings, remote = self.settings(), Push()
+        settings, remote, self._versions = self.settings(), Push(), self._dense_versions()
         for table, group, routed, sums in push.rows:
             if not isinstance(table, LocalTable):
                 remote.rows.append((table, group, routed, sums))
@@ -63,7 +65,9 @@ class GeoPipeline(Pipeline):
         self._exchange(Push())
 
     def pulls(self) -> Message:
-        return super().pulls() | {"change_pulls": [table.key for table in self._local]}
+        return super().pulls() | {
+            "change_pulls": [(t.key, self._installed_seq) for t in self._local]
+        }
 
     def install(self, replies: Sequence[Message]) -> None:
         with interrupts.held:
@@ -71,11 +75,32 @@ class GeoPipeline(Pipeline):
             for table in self._local:
                 for reply in replies:
                     table.set_rows(*reply["changes"][table.key])
+            self._installed_seq, self._versions = replies[0]["seq"], self._dense_versions()
+
+    def send_edits(self) -> None:
+        """Only a load replaces the servers' values. Another edit is one more local change."""
+        is_edited = self._versions not in (None, self._dense_versions())
+        if is_edited and not (self._told_of_edits or any(group.loaded for group in self.dense)):
+            self._told_of_edits = True
+            log.warning(
+                "worker %d edited a parameter of %s outside its optimizer. In geo mode that is "
+                "averaged with the other workers' changes; load_state_dict() sets values for all.",
+                self.job.place.index, self.progress.key,
+            )  # fmt: skip
+        super().send_edits()
+
+    def declare_new_groups(self) -> None:
+        groups = len(self.dense)
+        super().declare_new_groups()
+        self._versions = self._versions if groups == len(self.dense) else None
+
+    def _dense_versions(self) -> list[int]:
+        return [parameter._version for group in self.dense for parameter in group.parameters]
 
     def _exchange(self, push: Push) -> None:
-        """Sends each worker's share of its changes, so the servers hold the workers' mean."""
+        """Sends its share of its changes, so the servers hold the training workers' mean."""
         self.send_edits()
-        common, share = {"settings": self.settings()} | self.pulls(), 1 / self.job.place.worker_num
+        common, share = {"settings": self.settings()} | self.pulls(), 1 / self.progress.training
         with interrupts.held:
             changes = Push(
                 [(group, *group.changes()) for group in self.dense],

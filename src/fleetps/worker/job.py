@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import logging
 import sys
+import threading
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
@@ -38,6 +39,7 @@ class Job:
         self.pipelines: list[Pipeline] = []  # One for each distributed optimizer, in order.
         self.windows: list[Window] = []  # One for each running `fleet.prefetch`.
         self.min_seq = 0  # Rows pulled by an earlier request are too old to use.
+        self.turn = threading.RLock()  # Held through a step or a meeting: a worker has one wait.
         self._told_lost: list[int] = []
         self._embedded: EmbeddedServers | None = None
         self.endpoints = [] if isinstance(place.servers, int) else list(map(str, place.servers))
@@ -89,16 +91,27 @@ class Job:
         return self.client.wait(self.client.send(op, each), timeout_s or self.strategy.timeout_s)
 
     def barrier(self) -> None:
-        pulls: Message = {}
-        for pipeline in self.pipelines:
-            pipeline.flush()
-            for field, keys in pipeline.pulls().items():
-                pulls.setdefault(field, []).extend(keys)
-        replies = self.meet("the barrier", [pulls] * self.server_num)
-        for pipeline in self.pipelines:
-            pipeline.install(replies)
+        with self.turn:
+            pulls: Message = {}
+            for pipeline in self.pipelines:
+                pipeline.flush()
+                for field, keys in pipeline.pulls().items():
+                    pulls.setdefault(field, []).extend(keys)
+            replies = self._meet("the barrier", [pulls] * self.server_num)
+            for pipeline in self.pipelines:
+                pipeline.install(replies)
 
-    def meet(self, call: str, bodies: Sequence[Message]) -> list[Message]:
+    def collective(self, call: str, bodies: Sequence[Message]) -> list[Message]:
+        """Unlike a barrier it changes no parameter, unless this worker has sat steps out."""
+        with self.turn:
+            for pipeline in self.pipelines:
+                pipeline.before_collective()
+            replies = self._meet(call, bodies)
+            for pipeline in self.pipelines:
+                pipeline.after_collective()
+            return replies
+
+    def _meet(self, call: str, bodies: Sequence[Message]) -> list[Message]:
         """Waits until every running worker is in the same call."""
         for pipeline in self.pipelines:
             pipeline.resume()
@@ -118,7 +131,7 @@ class Job:
         """Brings the trained values back and leaves. It leaves even if the former fails."""
         if self.is_server or self.stopped:
             return
-        with contextlib.ExitStack() as steps:  # Runs them last to first, whatever they raise.
+        with self.turn, contextlib.ExitStack() as steps:  # Last to first, whatever they raise.
             steps.callback(self._leave, False, self._timeout_s())
             if not self._client.failure:
                 for pipeline in reversed(self.pipelines):

@@ -127,7 +127,8 @@ class DistributedOptimizer(Optimizer):
             return None
         # GradScaler sets these two around its call.
         found_inf, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
-        return self._stepper.step(closure, bool(found_inf), scale)
+        with self._stepper.pipeline.job.turn:
+            return self._stepper.step(closure, bool(found_inf), scale)
 
     _observed_step = Optimizer.profile_hook_step(_step)
 

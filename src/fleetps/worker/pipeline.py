@@ -171,6 +171,22 @@ class Pipeline:
         self.send_edits()
         self._collect(0)
 
+    def before_collective(self) -> None:
+        if policy_of(self.strategy) in ("sync", "bounded"):
+            self.send_edits()  # Later they would undo the steps that the others take meanwhile.
+
+    def after_collective(self) -> None:
+        """Catches up, if the others stepped on further than the strategy lets weights be stale."""
+        progress, bound = self.progress, self.strategy.max_staleness
+        if self.strategy.mode == "sync":
+            is_behind = progress.has_missed_steps()
+        else:
+            is_behind = bound is not None and progress.clock - bound > progress.floor
+        if is_behind:
+            self._collect(0)
+            body = self.pulls() | {"progress_of": progress.key}
+            self.install(self.job.call("exchange", body, self.strategy.timeout_s))
+
     def install(self, replies: Sequence[Message]) -> None:
         with interrupts.held:  # Half an installation would look like an edit.
             for group in self.dense:

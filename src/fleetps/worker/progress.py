@@ -21,6 +21,7 @@ class Progress:
         self.staleness = Staleness()
         self.clock = 0  # Steps taken here, dropped ones too. Meeting the others moves it on.
         self.floor = 0  # Under a bound, a clock that every running worker is known to have reached.
+        self.training = 1  # The workers that, as last heard, run and are in no meeting.
         self._seen: list[float] = [0] * servers  # Each one's global step in the weights held here.
         self._measured = 0
 
@@ -35,6 +36,9 @@ class Progress:
         }
         return [common | {"seen": seen} for seen in self._seen]
 
+    def has_missed_steps(self) -> bool:
+        return self.global_step > self._seen[0]
+
     def measure(self, replies: Sequence[Message]) -> None:
         if "staleness" in replies[0]:
             last = round(max(reply["staleness"] for reply in replies))
@@ -47,5 +51,6 @@ class Progress:
         steps, floors = zip(*(reply["progress"][self.key] for reply in replies), strict=True)
         self.global_step = max(self.global_step, int(steps[0] + 1e-6) + unanswered)
         self.clock = max(self.clock, min(floors))
+        self.training = replies[0].get("training", self.training)
         if installs:  # The bound is on the weights, so it counts only what is in them.
             self._seen, self.floor = list(steps), min(floors)

@@ -86,4 +86,4 @@ def _meet(call: str, combine: str, array: NDArray[Any]) -> Any:
     job = membership.current()
     bodies: list[Message] = [{}] * job.server_num  # The others need only know that it waits.
     bodies[0] = {"combine": combine, "value": (array.shape, array.reshape(-1))}
-    return job.meet(call, bodies)[0]["values"]
+    return job.collective(call, bodies)[0]["values"]

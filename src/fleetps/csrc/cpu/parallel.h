@@ -14,7 +14,8 @@ void parallel_for(int64_t n, int64_t threads, F f) {
   const int parts = static_cast<int>(std::min(n, threads));
   if (parts <= 1) return f(0, 0, n);
   std::vector<std::exception_ptr> errors(parts);
-#pragma omp parallel for num_threads(parts) schedule(static, 1)
+  // The whole team starts: asking for fewer would end threads that torch then has to make again.
+#pragma omp parallel for schedule(static, 1)
   for (int part = 0; part < parts; ++part) {
     try {
       f(part, n * part / parts, n * (part + 1) / parts);
