@@ -42,7 +42,7 @@ class TrainSettings:
     seed: int = 0
     log_every: int = 1
     k_steps: int = 0
-    max_pending: int | None = None  # For these three, None is the library's default.
+    max_pending: int = 0  # 1 would double the staleness, which this model does not bear.
     max_staleness: int | None = None
     lookahead: bool | None = None
     slow_trainer: int | None = None
@@ -67,8 +67,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "n_head": 4,
         "d_key": 32,
         "d_value": 32,
-        "learning_rate": 1.0,
-        "warmup_steps": 400,
+        "learning_rate": 0.7,
+        "warmup_steps": 800,
         "log_every": 100,
     },
 }

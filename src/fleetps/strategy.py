@@ -106,6 +106,7 @@ class DistributedStrategy:
         max_pending: Pushes that a worker may have unanswered while it computes on. With 0, one
             worker equals plain torch. Sync mode always waits.
         lookahead: Whether async workers compute at dense weights extrapolated over their staleness.
+            None does so where there are several workers and the optimizer has momentum.
         max_staleness: Steps that an async worker may run ahead of the slowest running one.
         on_nonfinite: "raise", or "skip" to drop the step, count it and warn.
         timeout_s: How long a server may be silent. The default is `FLEETPS_TIMEOUT_S`, or

@@ -150,12 +150,18 @@ class Pipeline:
             needs_floor = 0 if bound is None else progress.clock - bound
             self._is_held = strategy.mode == "sync" or needs_floor > progress.floor
             keep = 0 if self._is_held or self._edited else strategy.max_pending
-            stamps = progress.stamps(int(push.is_update), needs_floor, self._looks_ahead())
+            lookahead = self._looks_ahead(common["settings"])
+            stamps = progress.stamps(int(push.is_update), needs_floor, lookahead)
             self._send(push, [common | {"step": stamp} for stamp in stamps], keep)
             self._advance(keep)
 
-    def _looks_ahead(self) -> bool:
-        return bool(self.strategy.lookahead)
+    def _looks_ahead(self, settings: list[tuple[str, Message]]) -> bool:
+        if self.strategy.lookahead is not None:
+            return self.strategy.lookahead
+        # Without momentum, an update says little about the next ones.
+        return self.job.place.worker_num > 1 and all(
+            values.get("beta1") or values.get("momentum") for _, values in settings
+        )
 
     def _send(self, push: Push, fields: list[Message], keep: int) -> None:
         ticket = exchange(self.job, self._wanted_next(keep), push.bodies(fields))
