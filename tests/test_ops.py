@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from fleetps import _native, ops
+from fleetps.ops import flat
 
 DIMS = [1, 7, 8, 16, 32, 33, 128]
 any_id = st.one_of(st.integers(-3, 3), st.integers(-(2**63), 2**63 - 1))
@@ -162,3 +163,21 @@ def test_the_cuda_ops_pass_opcheck(name):
     for arguments in sampler_samples("cuda")[name]:
         results = torch.library.opcheck(getattr(torch.ops.fleetps, name).default, arguments)
         assert set(results.values()) == {"SUCCESS"}
+
+
+@pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_the_flat_ops_of_a_gpu_agree_with_the_native_ones(where):
+    """They are written in torch, so they also run where there is no GPU."""
+    for values in ([], [1.0, 2], [3e38, 3e38], [3e38, 3e38, -torch.inf, 1, torch.nan]):
+        values = torch.tensor(values)
+        assert flat.finite_prefix_in_torch(values.to(where)) == flat.finite_prefix(values)
+    joined = torch.arange(9.0, device=where)
+    tensors = [torch.nn.Parameter(joined.new_zeros(shape)) for shape in [(), (0,), (2,)]]
+    tensors.append(joined.new_zeros(2, 3).t())
+    flat.unflatten_in_torch(tensors, joined)
+    assert flat.equal_prefix([tensor.cpu() for tensor in tensors], joined.cpu()) == 4
+    assert flat.equal_prefix_in_torch(tensors, joined) == 4
+    for at, value, first in [(8, 0.0, 3), (1, torch.nan, 2), (0, -0.0, 0)]:
+        joined[at] = value
+        assert flat.equal_prefix_in_torch(tensors, joined) == first
+        assert flat.equal_prefix_in_torch(tensors[3:], joined[3:].view(3, 2)) == 0
