@@ -1,7 +1,7 @@
 """Groups pairs into batches, and batches into passes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -69,40 +69,30 @@ class Batcher:
         return cuts
 
 
-class Passes:
-    """Decides which batches this trainer trains in each pass.
-
-    A trainer's quota is one sweep of its share, or `cap` batches if that is less. In async mode
-    the quotas are pooled: each trainer goes on round its own share until the servers have counted
-    their sum, so the fast ones make up for the slow. Every trainer must build this at once.
-    """
-
-    def __init__(
-        self, corpus: Corpus, batcher: Batcher, team: Solo, cap: int | None, passes_done: int = 0
-    ) -> None:
-        self._corpus, self._batcher, self._team, self._cap = corpus, batcher, team, cap
-        self._number = passes_done
-        sweep = len(batcher.sweep(corpus))
-        quota = min(sweep, cap or sweep)
-        self._whole_sweeps = quota == sweep and not team.pools_passes
-        self._last_step = team.global_step  # Read before the sum lets any trainer go on to train.
-        self._pooled_quota = int(team.sum([quota])[0])
+def passes(
+    corpus: Corpus, batcher: Batcher, team: Solo, cap: int | None, first: int = 0
+) -> Iterator[Iterable[np.ndarray]]:
+    """This trainer's batches in each pass from number `first`: at most `cap` of them."""
+    if team.shares_queue:
+        for number in itertools.count(first):
+            batches = batcher.sweep(corpus, number)
+            skipped = number * cap * team.size % len(batches) if cap else 0
+            yield itertools.islice(_from_queue(batches[skipped:] + batches[:skipped], team), cap)
+    elif cap and cap < len(batcher.sweep(corpus)):
         sweeps = (batcher.sweep(corpus, number) for number in itertools.count())
-        endless = itertools.chain.from_iterable(sweeps if sweep else [])
-        self._stream = itertools.islice(endless, passes_done * quota, None)
+        stream = itertools.islice(itertools.chain.from_iterable(sweeps), first * cap, None)
+        while True:
+            yield itertools.islice(stream, cap)
+    else:
+        yield from (batcher.sweep(corpus, number)[:cap] for number in itertools.count(first))
 
-    def next_pass(self) -> Iterator[np.ndarray]:
-        if self._whole_sweeps:
-            batches = iter(self._batcher.sweep(self._corpus, self._number))
-        elif self._team.pools_passes:
-            # Batches that were under way as a pass ended count towards the next one.
-            self._last_step += self._pooled_quota
-            batches = self._until(self._last_step)
-        else:
-            batches = self._stream
-        self._number += 1
-        return itertools.islice(batches, self._cap)
 
-    def _until(self, step: int) -> Iterator[np.ndarray]:
-        while self._team.global_step < step and (rows := next(self._stream, None)) is not None:
-            yield rows
+def _from_queue(batches: list[np.ndarray], team: Solo) -> Iterator[np.ndarray]:
+    """Every trainer has this list, and takes the next batch that nobody has taken.
+
+    The servers count the pushes, so the global step after each is a ticket that no other has.
+    """
+    start, ticket = team.global_step, team.index
+    while ticket < len(batches):
+        yield batches[ticket]
+        ticket = team.size + team.global_step - start - 1

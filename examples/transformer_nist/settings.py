@@ -67,8 +67,8 @@ PRESETS: dict[str, dict[str, Any]] = {
         "n_head": 4,
         "d_key": 32,
         "d_value": 32,
-        "learning_rate": 0.7,
-        "warmup_steps": 800,
+        "learning_rate": 0.55,
+        "warmup_steps": 600,
         "log_every": 100,
     },
 }

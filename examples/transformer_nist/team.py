@@ -16,7 +16,7 @@ class Solo:
     """The baseline: plain torch, with no job and no servers."""
 
     index, size = 0, 1
-    pools_passes = False  # Whether `global_step` counts every trainer's batches.
+    shares_queue = False  # Whether the trainers take batches from one list, as each gets free.
 
     def __init__(self) -> None:
         self._steps = 0
@@ -56,7 +56,7 @@ class Solo:
 class Fleet(Solo):
     def __init__(self, strategy: fleet.DistributedStrategy) -> None:
         self.index, self.size = fleet.worker_index(), fleet.worker_num()
-        self.pools_passes = strategy.mode == "async"
+        self.shares_queue = strategy.mode == "async"
         self._strategy = strategy
         self._earlier_steps = 0  # Those of a checkpoint, which these servers never saw.
 

@@ -84,15 +84,15 @@ def train(
             checkpoint.require_vocabulary(side, vocabulary)
         notify(f"{checkpoint.path} has {checkpoint.progress.passes} of {args.pass_num} passes done")
 
-    def read(pattern: str) -> Corpus:
-        corpus = read_corpus(
-            pattern, vocabularies, model_settings.max_length, team.index, team.size
-        )
+    def read(pattern: str, index: int, trainers: int) -> Corpus:
+        corpus = read_corpus(pattern, vocabularies, model_settings.max_length, index, trainers)
         notify(corpus.summary)
         return corpus
 
-    val_set = read(args.val_file_pattern) if args.val_file_pattern else None  # The quicker first.
-    train_set = read(args.train_file_pattern)
+    share = team.index, team.size
+    val_set = read(args.val_file_pattern, *share) if args.val_file_pattern else None
+    share = (0, 1) if team.shares_queue else share
+    train_set = read(args.train_file_pattern, *share)
     if team.index == 0:
         for folder in (settings.model_dir, settings.ckpt_dir):
             Path(folder).mkdir(parents=True, exist_ok=True)
@@ -100,7 +100,7 @@ def train(
     torch.manual_seed(settings.seed)
     model = Transformer(model_settings, *map(len, vocabularies)).to(device)
     notify(f"{sum(parameter.numel() for parameter in model.parameters()):,} parameters on {device}")
-    batcher = Batcher(**pick(Batcher, vars(args)), seed=(settings.seed, team.index))
+    batcher = Batcher(**pick(Batcher, vars(args)), seed=(settings.seed, share[0]))
     trainer = Trainer(model, vocabularies, settings, team, checkpoint)
     trainer.fit(train_set, val_set, batcher, args.pass_num, args.iterations)
     team.stop()

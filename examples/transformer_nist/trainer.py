@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import storage
 import torch
-from batching import Batch, Batcher, Passes, collate
+from batching import Batch, Batcher, collate, passes
 from corpus import Corpus, Vocabularies
 from settings import TrainSettings, say
 from team import Solo
@@ -49,11 +49,11 @@ class Trainer:
         self, train: Corpus, val: Corpus | None, batcher: Batcher, pass_num: int, cap: int | None
     ) -> None:
         team, progress = self.team, self.progress
-        passes = Passes(train, batcher, team, cap, progress.passes)
+        coming = passes(train, batcher, team, cap, progress.passes)
         all_batches = 0
         for epoch in range(progress.passes, pass_num):
             began = time.perf_counter()
-            batches, tokens = self.train_pass(epoch, train, passes.next_pass())
+            batches, tokens = self.train_pass(epoch, train, next(coming))
             team.barrier()
             self.await_device()
             train_s = time.perf_counter() - began
