@@ -119,22 +119,26 @@ def test_a_sweep_has_each_line_once_in_full_token_batches(nist, read, sort_type)
         assert longest * len(rows) < 40 <= max(longest, lengths[following[0]]) * (len(rows) + 1)
 
 
-@pytest.mark.parametrize(
-    ("pooled", "cap", "counts"), [(False, None, [4, 4]), (False, 3, [3, 3]), (True, None, [6, 5])]
-)
-def test_a_pass_goes_on_from_where_the_last_one_ended(nist, read, pooled, cap, counts):
-    # Other trainers have a quota of 7 and, if pooled, together push as often as this one.
-    team = SimpleNamespace(pools_passes=pooled, global_step=0, sum=lambda mine: [mine[0] + 7])
+@pytest.mark.parametrize(("cap", "count"), [(None, 4), (9, 4), (3, 3)])
+def test_a_pass_goes_on_from_where_the_last_one_ended(nist, read, cap, count):
     corpus, batcher = read(LINES * 2), nist.batching.Batcher(batch_size=1)
-    passes, seen = nist.batching.Passes(corpus, batcher, team, cap), []
-    for count in counts:
-        before = len(seen)
-        for rows in passes.next_pass():
-            seen.append(rows.item())
-            team.global_step += 2
-        assert len(seen) - before == count
+    passes = nist.batching.passes(corpus, batcher, nist.team.Solo(), cap)
+    seen = [rows.item() for _ in range(3) for rows in next(passes)]
     sweeps = [rows.item() for number in range(3) for rows in batcher.sweep(corpus, number)]
-    assert seen == sweeps[: len(seen)]
+    assert seen == sweeps[: 3 * count]
+
+
+def test_async_trainers_of_any_speed_train_each_line_once(nist, read):
+    corpus, batcher = read(LINES * 20), nist.batching.Batcher(batch_size=1)
+    teams = [SimpleNamespace(shares_queue=True, index=i, size=3, global_step=7) for i in range(3)]
+    queues = [next(nist.batching.passes(corpus, batcher, team, None)) for team in teams]
+    in_hand, trained = [next(queue) for queue in queues], []
+    for index in [0, 0, 1, 0, 0, 1, 0, 2] * 9:
+        if in_hand[index] is not None:
+            trained.append(in_hand[index].item())
+            teams[index].global_step = 7 + len(trained)
+            in_hand[index] = next(queues[index], None)
+    assert sorted(trained) == list(range(40))
 
 
 def test_prepare_keeps_linked_sentences_on_one_side_of_the_split(nist, tmp_path):

@@ -156,9 +156,8 @@ def test_two_trainers_learn_under_torchrun(processes, data, mode):
     command = ["--", *train(f"--local False --pass_num 10 weight_sharing False {mode}")]
     passes = progress(processes.torchrun(2, *command, FLEETPS_SERVERS=2).finish())
     assert passes[-1]["val_loss"] < 0.8 * passes[0]["val_loss"]
-    pooled = "slow_trainer" in mode
-    assert passes[-1]["tokens"] == pytest.approx(10 * data, rel=0.06 if pooled else 0)
-    if pooled:
+    assert passes[-1]["tokens"] == 10 * data
+    if "slow_trainer" in mode:
         assert passes[-1]["global_step"] == sum(sum(facts["batches"]) for facts in passes)
 
 
