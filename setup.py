@@ -18,6 +18,10 @@ NVCC = shutil.which("nvcc") or shutil.which(
 
 
 class Build(build_ext):
+    def initialize_options(self) -> None:
+        super().initialize_options()
+        self.parallel = True  # The two modules at once.
+
     def build_extension(self, extension: Extension) -> None:
         if extension.name != "fleetps._cuda":
             return super().build_extension(extension)

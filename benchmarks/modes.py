@@ -23,7 +23,6 @@ MODES = {
     "local": "--local True",
     "sync": SYNC,
     "async": ASYNC,
-    "async-no-lookahead": f"{ASYNC} lookahead False",
     "geo": f"{ASYNC} k_steps 8 learning_rate 0.7 warmup_steps 200",
 }
 # A slow trainer does not change what sync computes, so a few passes give its time.
