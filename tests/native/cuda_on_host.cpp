@@ -11,7 +11,8 @@ using namespace fleetps;
 namespace {
 
 // As `ops/multinomial.py` does it, with junk in all that the kernels must write before reading.
-std::vector<int64_t> on_device(const Draws& draws, bool racing, uint64_t seed, cuda::Status status) {
+std::vector<int64_t> on_device(const Draws& draws, bool racing, uint64_t seed,
+                               cuda::Status status) {
   std::vector<int64_t> out(draws.rows * draws.samples, -7);
   std::vector<unsigned char> scratch(cuda::scratch_bytes(draws, racing), 0xff);
   if (!racing) {
@@ -72,7 +73,8 @@ int cuda_on_host() {
       rows.set(count - 2, columns - 1, faults[turn % 3]);
       CHECK(compare(rows.draws, racing).column == columns - 1);
       if (logits != (turn / 2 % 2)) continue;
-      for (int64_t column = 0; column < columns; ++column) rows.set(0, column, logits ? -INFINITY : -0.f);
+      for (int64_t column = 0; column < columns; ++column)
+        rows.set(0, column, logits ? -INFINITY : -0.f);
       CHECK(compare(rows.draws, racing).column == -1);
     }
   }

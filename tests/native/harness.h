@@ -9,7 +9,9 @@
 #include "sampling.h"
 
 #define CHECK(condition) \
-  ((condition) ? void() : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::exit(1)))
+  ((condition)           \
+       ? void()          \
+       : (std::fprintf(stderr, "%s:%d: %s\n", __FILE__, __LINE__, #condition), std::exit(1)))
 
 // Each returns how many cases it ran.
 int cuda_on_host();
@@ -36,7 +38,9 @@ class Rows {
   void set(int64_t row, int64_t column, float value) {
     const uint32_t bits = fleetps::bit_cast<uint32_t>(value), size = bits << 1 >> 14;
     const uint16_t brain = bits >> 16;
-    const uint16_t half = (brain & 0x8000) | (!std::isfinite(value) ? size & 0x7fff : size ? size - (112 << 10) : 0);
+    const uint16_t half = (brain & 0x8000) | (!std::isfinite(value) ? size & 0x7fff
+                                              : size                ? size - (112 << 10)
+                                                                    : 0);
     const double wide = value;
     const void* sources[] = {&half, &brain, &value, &wide};
     memcpy(&bytes_[(row * draws.row_stride + column) * width_], sources[int(draws.dtype)], width_);

@@ -33,7 +33,8 @@ void train_table(const std::vector<uint64_t>& all_ids, int64_t dim, int seed) {
     locate(index, rows, ids, n, located.data());
     CHECK(located == positions);
 
-    std::vector<float> pulled(rows * dim), out(n * dim), sums(rows * dim), ones(n * dim, 1), bag(dim);
+    std::vector<float> pulled(rows * dim), out(n * dim), sums(rows * dim), ones(n * dim, 1),
+        bag(dim);
     table.read(distinct.data(), rows, 0, false, pulled.data());
     gather({pulled.data(), rows, dim}, positions.data(), n, out.data());
     double total = 0;
@@ -106,7 +107,8 @@ int stress() {
       threads.emplace_back([&, t] {
         const int64_t dims[kThreads] = {1, 7, 8, 16, 33, 128};
         train_table(ids, dims[t], t);
-        for (size_t i = t % 3; i < inputs.size(); i += 3, ++cases) sample(inputs[i].draws, 2 + t / 3);
+        for (size_t i = t % 3; i < inputs.size(); i += 3, ++cases)
+          sample(inputs[i].draws, 2 + t / 3);
       });
     }
   }

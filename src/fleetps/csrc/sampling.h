@@ -57,7 +57,9 @@ class RaceNumbers {
   FLEETPS_PORTABLE RaceNumbers(uint64_t seed, int64_t row, int64_t columns)
       : seed_(seed), start_(row * ((columns + 3) / 4)) {}
 
-  FLEETPS_PORTABLE uint64_t leading(int64_t quad) const { return random_bits(seed_, start_ + quad); }
+  FLEETPS_PORTABLE uint64_t leading(int64_t quad) const {
+    return random_bits(seed_, start_ + quad);
+  }
 
   FLEETPS_PORTABLE double at(int64_t column) const {
     const uint64_t rest = random_bits(mix(~seed_), 4 * start_ + column);

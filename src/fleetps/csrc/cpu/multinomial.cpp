@@ -14,7 +14,9 @@ namespace {
 constexpr int64_t kWorkAThread = 1 << 15;  // In entries. Less is not worth waking a thread for.
 constexpr int64_t kWorkADraw = 32;
 
-int threads_for(int64_t work, int most) { return std::clamp<int64_t>(work / kWorkAThread, 1, most); }
+int threads_for(int64_t work, int most) {
+  return std::clamp<int64_t>(work / kWorkAThread, 1, most);
+}
 
 template <class E>
 Failure diagnose(const Draws& draws, int64_t number) {
@@ -55,7 +57,8 @@ int64_t sample_rows(const Draws& draws, bool replacement, uint64_t seed, int thr
 
 }  // namespace
 
-Failure multinomial(const Draws& draws, bool replacement, uint64_t seed, int threads, int64_t* out) {
+Failure multinomial(const Draws& draws, bool replacement, uint64_t seed, int threads,
+                    int64_t* out) {
   Failure failure{};
   const int64_t row_work = draws.columns + kWorkADraw * draws.samples;
   // Threads take whole rows, unless sharing each row keeps more of them busy.

@@ -84,7 +84,8 @@ class RaceSampler {
   }
 
   // Keeps at least the leaders of batches [first, last).
-  void run(Row<Real> row, RaceNumbers numbers, int64_t first, int64_t last, Runners& runners) const {
+  void run(Row<Real> row, RaceNumbers numbers, int64_t first, int64_t last,
+           Runners& runners) const {
     double to_beat = -INFINITY;
     for (int64_t start = first * kBatch; start < last * kBatch; start += kBatch) {
       const int64_t n = std::min(kBatch, columns_ - start);

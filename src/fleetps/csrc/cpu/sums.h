@@ -56,18 +56,27 @@ class Sums {
     return sum(sums);
   }
 
-  // The same, finding the peak on the way. Nearly all of the sampler's time is spent here.
+  // The same for entries that are known to be good.
+  static Real good_mass(const Real* x, int64_t n, Real peak) {
+    if (E::kLogits || E::scale(peak) != 1) return mass(x, n, peak);
+    Reals sums[kWays] = {};
+    in_vectors(x, n, AsTheyAre(), [&](int way, const Reals& weights) { sums[way] += weights; });
+    return sum(sums);
+  }
+
+  // `mass`, finding the peak on the way. Nearly all of the sampler's time is spent here.
   static double mass_and_peak(const Real* x, int64_t n, Real& found) {
     if constexpr (!E::kLogits) {
       Reals sums[kWays] = {};
-      Words tops = {};
-      in_vectors(x, n, [](Real value) { return value; }, [&](int way, const Reals& weights) {
+      Words tops[2] = {};
+      in_vectors(x, n, AsTheyAre(), [&](int way, const Reals& weights) {
         sums[way] += weights;
         const Words bits = reinterpret_cast<Words>(weights);
-        tops = tops > bits ? tops : bits;
+        tops[way % 2] = tops[way % 2] > bits ? tops[way % 2] : bits;
       });
+      const Words both = tops[0] > tops[1] ? tops[0] : tops[1];
       Bits top = 0;
-      for (int lane = 0; lane < kWidth; ++lane) top = std::max<Bits>(top, +tops[lane]);
+      for (int lane = 0; lane < kWidth; ++lane) top = std::max<Bits>(top, +both[lane]);
       found = bit_cast<Real>(top);
       // As unsigned bits, NaN, infinity and whatever has a sign all lie above any plain weight.
       if (top <= bit_cast<Bits>(E::kLarge)) return double{sum(sums)} * E::scale(found);
@@ -75,18 +84,31 @@ class Sums {
     return mass(x, n, found = peak(x, n));
   }
 
-  // The running totals of at most `kMost` entries.
+  // The running totals of 1 to `kMost` entries. The last is NaN if an entry is bad.
   template <int kMost>
   static void running(const Real* x, int64_t n, Real peak, double* totals) {
-    Real weights[kMost];
-    for (int64_t i = 0; i < n; ++i) weights[i] = E::weight(x[i], peak);
     double total = 0;
-    for (int64_t i = 0; i < n; ++i) totals[i] = total += weights[i];
+    if constexpr (E::kLogits) {
+      Real weights[kMost];
+      for (int64_t i = 0; i < n; ++i) weights[i] = E::weight(x[i], peak);
+      for (int64_t i = 0; i < n; ++i) totals[i] = total += weights[i];
+    } else {
+      const double scale = E::kDouble ? E::scale(peak) : 1;  // Floats add up safely as doubles.
+      Real least = 0;
+#pragma GCC unroll 2
+      for (int64_t i = 0; i < n; ++i) {
+        totals[i] = total += x[i] * scale;
+        least = least < x[i] ? least : x[i];
+      }
+      if (!(least == 0 && total < INFINITY)) totals[n - 1] = NAN;
+    }
   }
 
  private:
   using Bits = std::conditional_t<E::kDouble, uint64_t, uint32_t>;
   typedef Real Reals __attribute__((vector_size(32)));
+  typedef Real Unaligned __attribute__((vector_size(32), aligned(sizeof(Real)), may_alias));
+  struct AsTheyAre {};
   typedef Bits Words __attribute__((vector_size(32)));
   static constexpr int kWidth = 32 / sizeof(Real), kWays = 4;  // So that additions overlap.
 
@@ -104,8 +126,13 @@ class Sums {
 #pragma GCC unroll 4
       for (int way = 0; way < kWays; ++way) {
         Reals next = {};
+        if constexpr (std::is_same_v<Map, AsTheyAre>) {
+          // Volatile, or each use loads it again, and half of those loads cross a cache line.
+          next = reinterpret_cast<const volatile Unaligned*>(entries)[way];
+        } else {
 #pragma omp simd
-        for (int i = 0; i < kWidth; ++i) next[i] = map(entries[way * kWidth + i]);
+          for (int i = 0; i < kWidth; ++i) next[i] = map(entries[way * kWidth + i]);
+        }
         use(way, next);
       }
     };

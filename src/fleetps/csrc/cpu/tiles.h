@@ -43,7 +43,6 @@ class TileSampler {
     Real buffer[kNarrow];
     const int64_t n = columns_;
     const Real* x = row.read(0, n, buffer);
-    // float64 totals of narrower weights need no unit.
     const Real peak = E::kLogits || E::kDouble ? Sums<E>::peak(x, n) : 1;
     Sums<E>::template running<kNarrow>(x, n, peak, totals);
     if (!(totals[n - 1] > 0)) return false;
@@ -82,7 +81,7 @@ class TileSampler {
     const Real *x = row.read(tile * kTile, n, buffer), peak = peaks_[tile];
     double total = 0;
     for (int64_t group = 0, start = 0; group < kGroups; ++group, start += kGroup) {
-      if (start < n) total += Sums<E>::mass(x + start, std::min(kGroup, n - start), peak);
+      if (start < n) total += Sums<E>::good_mass(x + start, std::min(kGroup, n - start), peak);
       totals[group] = total;
     }
   }

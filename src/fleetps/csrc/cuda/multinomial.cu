@@ -206,7 +206,8 @@ void multinomial(const Draws& draws, const uint64_t* seed, void* memory, Status 
 void start_race(const Draws& draws, const uint64_t* seed, double* keys, void* stream) {
   const int64_t width = std::max(draws.columns, draws.samples);
   with_entry(draws, [&](auto entry) {
-    launch(make_keys<decltype(entry)>, draws.rows * width, kBlock, stream, draws, width, seed, keys);
+    launch(make_keys<decltype(entry)>, draws.rows * width, kBlock, stream, draws, width, seed,
+           keys);
   });
 }
 
@@ -214,7 +215,8 @@ void finish_race(const Draws& draws, const double* best, void* scratch, Status s
                  void* stream) {
   bool* is_bad = static_cast<bool*>(scratch);
   launch(judge_race, draws.rows * draws.samples, kBlock, stream, draws, best, is_bad, out);
-  with_entry(draws, [&](auto entry) { launch_report<decltype(entry)>(draws, is_bad, status, stream); });
+  with_entry(draws,
+             [&](auto entry) { launch_report<decltype(entry)>(draws, is_bad, status, stream); });
 }
 
 }  // namespace fleetps::cuda
