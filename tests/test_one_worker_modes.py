@@ -143,6 +143,19 @@ def test_lookahead_moves_the_workers_weights_on_and_not_the_servers(cpu_path, pe
         assert torch.equal(frozen, torch.ones(5))
 
 
+def test_edits_after_every_step_do_not_store_extrapolated_weights():
+    weight = nn.Parameter(torch.zeros(1))
+    strategy = fleet.DistributedStrategy(lookahead=True)
+    optimizer = fleet.distributed_optimizer(optim.SGD([weight], lr=1), strategy)
+    for _ in range(5):
+        optimizer.minimize(-weight.sum())
+    for _ in range(3):
+        weight.data.mul_(0.5)
+        before = weight.item()
+        optimizer.minimize(-weight.sum())
+    assert weight.item() == before + 1
+
+
 @pytest.mark.parametrize(
     ("kind", "strategy", "words"),
     [

@@ -100,7 +100,8 @@ class GeoPipeline(Pipeline):
     def _exchange(self, push: Push) -> None:
         """Sends its share of its changes, so the servers hold the training workers' mean."""
         self.send_edits()
-        common, share = {"settings": self.settings()} | self.pulls(), 1 / self.progress.training
+        common = {"settings": self.settings()} | self.pulls()
+        share = 1 / max(self.progress.training, 1)
         with interrupts.held:
             changes = Push(
                 [(group, *group.changes()) for group in self.dense],

@@ -2,7 +2,6 @@
 
 import contextlib
 import logging
-import math
 from collections import deque
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -21,7 +20,7 @@ from fleetps.worker.dense import DenseGroup
 from fleetps.worker.job import Job
 from fleetps.worker.plan import make_plan
 from fleetps.worker.progress import Progress
-from fleetps.worker.pull import Pull, exchange
+from fleetps.worker.pull import exchange
 from fleetps.worker.push import Push
 from fleetps.worker.rules import SERVER_RULES, rule_of, runs_on_worker
 from fleetps.worker.stock_table import StockTable
@@ -156,6 +155,8 @@ class Pipeline:
             self._advance(keep)
 
     def _looks_ahead(self, settings: list[tuple[str, Message]]) -> bool:
+        if self._edited:  # An edit after every step would store extrapolated values as true ones.
+            return False
         if self.strategy.lookahead is not None:
             return self.strategy.lookahead
         # Without momentum, an update says little about the next ones.
@@ -164,7 +165,9 @@ class Pipeline:
         )
 
     def _send(self, push: Push, fields: list[Message], keep: int) -> None:
-        ticket = exchange(self.job, self._wanted_next(keep), push.bodies(fields))
+        seqs = [ticket.seq for ticket, _ in self._pending]
+        wanted = [p for window in self.job.windows for p in window.ride(self.tables, seqs, keep)]
+        ticket = exchange(self.job, wanted, push.bodies(fields))
         self._pending.append((ticket, push.is_update))
 
     def _advance(self, keep: int) -> None:
@@ -217,19 +220,6 @@ class Pipeline:
         for module, its_table in self._rewrites:
             if its_table is table:
                 rewrite.restore(module)
-
-    def _wanted_next(self, keep: int) -> list[Pull]:
-        """The prefetches that must go with this push to be fresh when their batch comes."""
-        seqs = [*(ticket.seq for ticket, _ in self._pending), math.inf]
-        wanted = []
-        for window in self.job.windows:
-            window.carried.update(self.tables)
-            # By the batch `ahead` steps after the next, the pushes up to `answered` are answered.
-            for ahead, pulls in enumerate(window.upcoming(keep + 1)):
-                answered = len(seqs) - 1 + ahead - keep
-                oldest = seqs[answered] if answered >= 0 else 0
-                wanted += [p for p in pulls if p.table in self.tables and p.seq < oldest]
-        return wanted
 
     def _collect(self, keep: int) -> list[Message] | None:
         replies = None

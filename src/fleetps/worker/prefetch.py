@@ -1,8 +1,9 @@
 """Pulls the rows of the coming batches while the worker computes on the current one."""
 
 import itertools
+import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,6 +32,20 @@ class Window:
 
     def upcoming(self, batches: int) -> list[list[Pull]]:
         return [list(pulls.values()) for _, pulls in itertools.islice(self.queue, batches)]
+
+    def ride(self, tables: Collection[Table], unanswered: list[int], keep: int) -> list[Pull]:
+        """The pulls that must go with a push to be fresh when their batch comes.
+
+        `unanswered` has the `seq` of each earlier push in flight; `keep` pushes may stay so.
+        """
+        self.carried.update(tables)
+        seqs, wanted = [*unanswered, math.inf], []
+        # By the batch `ahead` steps after the next, the pushes up to `answered` are answered.
+        for ahead, pulls in enumerate(self.upcoming(keep + 1)):
+            answered = len(unanswered) + ahead - keep
+            oldest = seqs[answered] if answered >= 0 else 0
+            wanted += [pull for pull in pulls if pull.table in tables and pull.seq < oldest]
+        return wanted
 
     def advance(self, job: Job) -> Any:
         """Moves to the next batch, and sends the pulls that no step has taken along."""
