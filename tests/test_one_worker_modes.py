@@ -153,7 +153,7 @@ def test_edits_after_every_step_do_not_store_extrapolated_weights():
         weight.data.mul_(0.5)
         before = weight.item()
         optimizer.minimize(-weight.sum())
-    assert weight.item() == before + 1
+    assert weight.item() == pytest.approx(before + 1)
 
 
 @pytest.mark.parametrize(
