@@ -62,7 +62,7 @@ def test_the_first_bad_entry_is_named_and_the_next_call_works(device, failure):
 )
 def test_a_bad_entry_is_found_wherever_it_lies(failure, dtype, value, logits, reason):
     for width, column in [(5, 4), (90, 0), (700, 699), (5000, 1024), (5000, 4999)]:
-        given = torch.ones(3, width, dtype=dtype)
+        given = torch.ones(5, width, dtype=dtype)
         given[1, column:] = given[2, 0] = value
         given[1, column + 1 : -1] = 1
         for draws in [(1, False), (2, False), (200, True)]:

@@ -33,7 +33,7 @@ Failure diagnose(const Draws& draws, int64_t number) {
 template <class E>
 int64_t sample_rows(const Draws& draws, bool replacement, uint64_t seed, int threads, int64_t first,
                     int64_t last, int64_t* out) {
-  const auto each_row = [=](auto sample) {
+  const auto each_row = [&](auto sample) {
     int64_t bad = draws.rows;
     for (int64_t number = first; number < last; ++number) {
       int64_t* drawn = out + number * draws.samples;
@@ -50,7 +50,14 @@ int64_t sample_rows(const Draws& draws, bool replacement, uint64_t seed, int thr
   TileSampler<E> tiles(draws, seed, threads);
   if (0 < draws.columns && draws.columns <= tiles.kNarrow) {
     const auto narrow = [&](auto... row) { return tiles.sample_narrow(row...); };
-    return dispatch([&] { return each_row(narrow); });
+    return dispatch([&] {
+      if constexpr (!E::kLogits && !E::kDouble) {  // From a bad row on, `narrow` takes over.
+        while (first + 4 <= last && tiles.sample_four(draws, first, out + first * draws.samples)) {
+          first += 4;
+        }
+      }
+      return each_row(narrow);
+    });
   }
   return each_row([&](auto... row) { return tiles.sample(row...); });
 }

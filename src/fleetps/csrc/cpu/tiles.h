@@ -52,6 +52,33 @@ class TileSampler {
     return true;
   }
 
+  // The same draws for four such rows of float weights, one in each lane of a vector.
+  bool sample_four(const Draws& draws, int64_t number, int64_t* out) const {
+    typedef float Floats __attribute__((vector_size(16)));
+    typedef double Doubles __attribute__((vector_size(32)));
+    Real buffers[4][kNarrow];
+    const Real* x[4];
+    for (int r = 0; r < 4; ++r) x[r] = Row<Real>(draws, number + r).read(0, columns_, buffers[r]);
+    Doubles totals[kNarrow], total = {};
+    Floats least = {};
+    for (int64_t i = 0; i < columns_; ++i) {
+      const Floats next = {x[0][i], x[1][i], x[2][i], x[3][i]};
+      least = least < next ? least : next;
+      totals[i] = total += Doubles{next[0], next[1], next[2], next[3]};
+    }
+    for (int r = 0; r < 4; ++r) {
+      if (!(least[r] == 0 && total[r] > 0 && total[r] < INFINITY)) return false;
+    }
+    for (int64_t s = 0; s < samples_; ++s) {
+      const auto u = [&](int r) { return uniform(seed_, (number + r) * samples_ + s); };
+      const Doubles target = Doubles{u(0), u(1), u(2), u(3)} * total;
+      decltype(total <= target) passed = {};
+      for (int64_t i = 0; i < columns_; ++i) passed -= totals[i] <= target;  // True is -1.
+      for (int r = 0; r < 4; ++r) out[r * samples_ + s] = passed[r];
+    }
+    return true;
+  }
+
  private:
   int64_t size(int64_t start, int64_t most) const { return std::min(most, columns_ - start); }
 
