@@ -73,18 +73,19 @@ def passes(
     corpus: Corpus, batcher: Batcher, team: Solo, cap: int | None, first: int = 0
 ) -> Iterator[Iterable[np.ndarray]]:
     """This trainer's batches in each pass from number `first`: at most `cap` of them."""
-    if team.shares_queue:
-        for number in itertools.count(first):
-            batches = batcher.sweep(corpus, number)
-            skipped = number * cap * team.size % len(batches) if cap else 0
-            yield itertools.islice(_from_queue(batches[skipped:] + batches[:skipped], team), cap)
-    elif cap and cap < len(batcher.sweep(corpus)):
+    index, size = (team.index, team.size) if team.shares_queue else (0, 1)
+    if cap and cap * size < len(batcher.sweep(corpus)):  # Each pass goes on from the last.
         sweeps = (batcher.sweep(corpus, number) for number in itertools.count())
-        stream = itertools.islice(itertools.chain.from_iterable(sweeps), first * cap, None)
+        start = first * cap * size + index
+        stream = itertools.islice(itertools.chain.from_iterable(sweeps), start, None, size)
         while True:
             yield itertools.islice(stream, cap)
-    else:
-        yield from (batcher.sweep(corpus, number)[:cap] for number in itertools.count(first))
+    for number in itertools.count(first):
+        batches = batcher.sweep(corpus, number)
+        if team.shares_queue and not (cap and cap < len(batches)):
+            yield _from_queue(batches, team)
+        else:
+            yield batches[index::size][:cap]
 
 
 def _from_queue(batches: list[np.ndarray], team: Solo) -> Iterator[np.ndarray]:
