@@ -1,10 +1,10 @@
 """`fleetps.multinomial` beside torch's routes, on the CPU or a GPU."""
 
-import statistics
 import time
 from collections.abc import Callable
 
 import torch
+from timing import tabulate
 
 import fleetps
 
@@ -59,13 +59,6 @@ def run(rounds: int, device: str) -> None:
         times: dict[str, list[float]] = {name: [] for name in calls}
         for _ in range(rounds):
             for name, call in calls.items():
-                times[name].append(seconds(call, repeats[name], wait))
+                times[name].append(seconds(call, repeats[name], wait) * 1e6)
         title = f"{count} from each of [{rows}, {columns}] on {device}"
-        print(f"\n{title:<42}{'µs':>10}{'time':>8}   range")
-        reference = next(iter(times.values()))
-        for name, each in times.items():
-            ratios = [theirs / ours for theirs, ours in zip(each, reference, strict=True)]
-            print(
-                f"  {name:<40}{statistics.median(each) * 1e6:>10.1f}"
-                f"{statistics.median(ratios):>8.2f}   {min(ratios):.2f} to {max(ratios):.2f}"
-            )
+        tabulate(title, times, "µs", "time", lambda first, each: each / first)

@@ -92,7 +92,6 @@ class Bounded(Async):
         self.floor = max([self.floor, *self._clocks.values()])
 
     def _may_go(self, request: Message) -> bool:
-        """A worker states the floor that it needs only if it cannot know that it is reached."""
         needed: int = request["step"]["needs_floor"]
         return needed <= self.floor
 

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
-from fleetps import _native, ops
+from fleetps import _native
 from fleetps.worker.row_gradient import Routed
 from fleetps.worker.stock_table import StockTable
 from fleetps.worker.table import Table
@@ -69,9 +69,7 @@ class LocalTable(StockTable):
         with self._lock:
             changes = torch.from_numpy(self._rows.read(ids, 0, True)) - torch.from_numpy(bases)
             self._rows.write(ids, 0, bases)
-        unique = ops.unique(torch.from_numpy(ids), self.job.server_num)
-        routed = torch.empty_like(changes).index_copy_(0, unique.positions.long(), changes)
-        return Routed(unique.ids, unique.counts), routed
+        return self.route(torch.from_numpy(ids), changes)
 
     def _take_bases(self) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
         nothing = np.empty(0, np.int64), np.empty((0, self.dim), np.float32)

@@ -11,7 +11,7 @@ from fleetps.wire.codec import Message
 from fleetps.worker import membership
 from fleetps.worker.dense import join
 from fleetps.worker.job import Job
-from fleetps.worker.row_gradient import RowGradient
+from fleetps.worker.row_gradient import Routed, RowGradient
 
 _PIECE_FLOATS = 1 << 22  # A bulk transfer goes in requests of this size, so others get a turn.
 
@@ -83,14 +83,19 @@ class Table:
             rows = join([reply["rows"][0] for reply in replies]).view(-1, self.dim)
             target.copy_(ops.gather(rows, unique.positions))
 
+    def route(self, ids: Tensor, rows: Tensor) -> tuple[Routed, Tensor]:
+        """Distinct `ids`, and their rows, in server order."""
+        unique = ops.unique(ids, self.job.server_num)
+        ordered = rows.new_empty(rows.shape).index_copy_(0, unique.positions.long(), rows)
+        return Routed(unique.ids, unique.counts), ordered
+
     def write(self, ids: Tensor, column: int, values: Tensor) -> None:
         """Sets one column of the rows of `ids`, which are distinct."""
         for piece, rows in zip(
             ids.split(self.piece_rows), values.split(self.piece_rows), strict=True
         ):
-            unique = ops.unique(piece, self.job.server_num)
-            routed = rows.new_empty(rows.shape).index_copy_(0, unique.positions.long(), rows)
-            parts = zip(unique.ids.split(unique.counts), routed.split(unique.counts), strict=True)
+            (routed, counts), ordered = self.route(piece, rows)
+            parts = zip(routed.split(counts), ordered.split(counts), strict=True)
             bodies = [{"ids": i.numpy(), "values": v.numpy()} for i, v in parts]
             self.call("write_rows", bodies, column=column)
         self.min_seq = self.job.client.seq
