@@ -11,7 +11,7 @@ import time
 from pathlib import Path
 
 from fleetps.cli import status
-from fleetps.wire.endpoint import Endpoint
+from fleetps.transport.endpoint import Endpoint
 
 TRAIN = Path(__file__).parent.parent / "examples" / "mmoe" / "train.py"
 SERVERS, WORKERS, DEADLINE_S = 2, 4, 1200

@@ -20,6 +20,12 @@ class Proxy:
         """The next "request" or "reply" goes nowhere, and its connection breaks."""
         self._break_at = direction
 
+    def cut(self):
+        """Breaks the connections that are open."""
+        for each in self._sockets[:]:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+
     def close(self):
         for each in (self._listener, *self._sockets):
             with contextlib.suppress(OSError):
@@ -38,7 +44,7 @@ class Proxy:
     def _relay(self, source, sink, direction):
         with contextlib.suppress(OSError):
             while data := source.recv(1 << 20):
-                if self._break_at == direction and b"dense" in data:
+                if self._break_at == direction and (b"Step" in data or b"Pushed" in data):
                     self._break_at, self.breaks = None, self.breaks + 1
                     break
                 self.carried += data

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from fleetps import fleet
-from fleetps.wire import buffers
+from fleetps.util import buffers
 
 COUNT = buffers.LARGE_BYTES // 4
 

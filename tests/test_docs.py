@@ -18,7 +18,7 @@ from support import ROOT, free_port
 from torch.distributed.run import get_args_parser
 
 from fleetps import cli
-from fleetps.wire import variables
+from fleetps.transport.endpoint import parse_endpoints
 
 SNIPPETS, SCRIPTS = blocks("python"), blocks("sh", "bash")
 MANUAL = "\n".join(PAGES.values())
@@ -74,7 +74,7 @@ def test_the_kubernetes_recipe_runs_on_one_machine(processes, shell):
     ports, secret = [free_port(), free_port()], {"FLEETPS_SECRET": "from a file\n"}
     servers = [shell(command.replace("0.0.0.0:6174", f"127.0.0.1:{p}"), **secret) for p in ports]
     given = {each["name"]: each["value"] for each in worker["env"]}
-    assert len(variables.endpoints(given["FLEETPS_ENDPOINTS"], "the recipe")) == len(servers)
+    assert len(parse_endpoints(given["FLEETPS_ENDPOINTS"], "the recipe")) == len(servers)
     given |= secret | {"FLEETPS_ENDPOINTS": ",".join(each.endpoint for each in servers)}
     assert_learned(shell(worker["command"][-1], JOB_COMPLETION_INDEX=0, **given).finish(), 1)
     for each in servers:

@@ -22,10 +22,10 @@ from fleetps import (
     SparseEmbedding,
     fleet,
 )
-from fleetps.server.checkpoints import pieces
-from fleetps.server.loop import Server
+from fleetps.formats import checkpoint
 from fleetps.server.options import Options
-from fleetps.wire.endpoint import Endpoint
+from fleetps.server.process import Server
+from fleetps.transport.endpoint import Endpoint
 
 TRACED = JOBS / "traced.py"
 
@@ -65,14 +65,14 @@ wait_for("saved", step) if rank else mark("saved")
 
 def test_pulls_during_a_long_save_are_answered_and_pushes_wait(processes, monkeypatch, tmp_path):
     """The server runs in this process, on a disk that takes longer than `timeout_s`."""
-    write, saving = pieces.write, tmp_path / "saving"
+    write, saving = checkpoint.write_piece, tmp_path / "saving"
 
     def slow_write(*arguments):
         saving.touch()
         wait_until((tmp_path / "pulled").exists, "the other worker has pulled")
         return write(*arguments)
 
-    monkeypatch.setattr(pieces, "write", slow_write)
+    monkeypatch.setattr(checkpoint, "write_piece", slow_write)
     server, stop = Server(Endpoint("127.0.0.1", 0), Options.of_a_job(0)), threading.Event()
     threading.Thread(target=server.run, args=(lambda *_: stop.is_set(),), daemon=True).start()
     pulls = "assert all(table(ids[:, 1]).eq(2).all() for _ in range(50))"

@@ -15,6 +15,7 @@ import psutil
 import pytest
 import torch
 import zmq
+from nodes import TO_SERVER, TO_WORKER
 from proxy import Proxy
 from support import JOBS, assert_same, exact, plain_step, wait_until
 from test_faults import OWN_SAVES, Counter, stop
@@ -22,9 +23,8 @@ from test_strangers import CURVE, PLAIN
 from torch import nn, optim
 
 from fleetps import ConfigurationError, SparseEmbedding, SparseEmbeddingBag, _native, fleet
-from fleetps.server import packing as server_packing
-from fleetps.wire import codec, shared
-from fleetps.worker import packing as worker_packing
+from fleetps.protocol import messages as m
+from fleetps.transport import blocks, codec, shared_memory
 
 OFF = {"FLEETPS_SHARED_MEMORY": "0"}
 SIZE = 50_000  # Floats: enough to be worth sharing, on each of two servers.
@@ -243,13 +243,13 @@ def test_a_restarted_server_gets_the_pushes_in_flight_and_shares_again(processes
 
 def test_a_server_that_cannot_open_a_block_is_sent_frames(processes, watched, monkeypatch):
     """As on another machine, where the worker's pid is some other process's."""
-    proxy, server, create = watched(), processes.started[0].pid, shared.create
+    proxy, server, create = watched(), processes.started[0].pid, shared_memory.create
 
     def elsewhere(nbytes):
         fd, address, memory = create(nbytes)
         return fd, struct.pack("<I", server) + address[4:], memory
 
-    monkeypatch.setattr(shared, "create", elsewhere)
+    monkeypatch.setattr(shared_memory, "create", elsewhere)
     counter = Counter(SIZE)
     assert not shares(proxy, counter)
     assert not mapped(server)
@@ -257,13 +257,13 @@ def test_a_server_that_cannot_open_a_block_is_sent_frames(processes, watched, mo
 
 
 def test_a_server_that_opens_offers_and_no_larger_block_costs_few_resends(monkeypatch):
-    attach, refused = shared.attach, []
+    attach, refused = shared_memory.attach, []
 
     def only_offers(address):
         block = attach(address)
         return block if block is None or len(block) == 1 else refused.append(address)
 
-    monkeypatch.setattr(shared, "attach", only_offers)
+    monkeypatch.setattr(shared_memory, "attach", only_offers)
     fleet.init(servers=1)
     counter = Counter(SIZE, max_pending=0)
     counter.step(40)
@@ -339,28 +339,37 @@ def test_loaders_that_fork_and_end_between_steps_leave_the_blocks_alone(watched)
 
 
 def paired():
-    """A worker's and a server's packers, which have agreed to share."""
-    worker, server = worker_packing.Packer(True), server_packing.Packer()
+    """A worker's and a server's blocks, once they have agreed to share."""
+    worker, server = blocks.WorkerBlocks(True), blocks.ServerBlocks()
     worker.pack(request(0))
-    assert worker.unpack([server.unpack(b"a", [worker.offer()])]) == {}
+    assert worker.unpack([server.unpack(b"a", [worker.offer()])]) == m.Ping()
     return worker, server
 
 
 def request(seq, size=10_000):
-    return {"op": "exchange", "seq": seq, "values": np.full(size, seq, np.float32)}
+    rows = m.RowPush("t", None, np.arange(9), np.full(size, seq, np.float32))
+    return m.Envelope(0, b"a", 0, 0, seq, 0, 0, m.Update(m.Pull(), m.Push(rows=[rows])))
+
+
+def response(seq, size):
+    return m.Response(0, seq, m.Values(np.full(size, seq, np.float32)))
+
+
+def pushed(envelope):
+    return envelope.request.push.rows[0]
 
 
 def test_the_first_copy_of_a_request_that_went_again_is_still_whole_and_harms_no_later_one():
     worker, server = paired()
     first = worker.pack(request(1))
-    held, again = server.unpack(b"a", list(first.frames)), worker.unshared(first)
+    (held, _), again = server.unpack(b"a", list(first.frames)), worker.unshared(first)
     del first
     worker.unpack([server.unpack(b"a", [next_offer(worker)])])
-    second = server.unpack(b"a", list((kept := worker.pack(request(2))).frames))
+    second, _ = server.unpack(b"a", list((kept := worker.pack(request(2))).frames))
     assert kept.address
-    assert worker.unpack(server.pack(b"a", request(1, 20_000))) == {}
-    assert set(held["values"]) == set(codec.decode(again.frames)["values"]) == {1}
-    assert set(second["values"]) == {2}
+    assert worker.unpack(server.pack(b"a", response(1, 20_000))) == m.Ping()
+    assert set(pushed(held).values) == set(pushed(TO_SERVER.decode(again.frames)).values) == {1}
+    assert set(pushed(second).values) == {2}
 
 
 def next_offer(worker):
@@ -372,22 +381,22 @@ def test_what_outgrows_a_block_goes_in_frames_and_the_next_block_has_room(there,
     worker, server = paired()
     frames = []
     for seq in (1, 2):
-        packed = worker.pack(request(seq, there) | {"more": np.arange(9)})
-        got = server.unpack(b"a", list(packed.frames))
-        assert (got["values"] == np.full(there, seq)).all()
-        assert got["more"].tolist() == [*range(9)]
-        reply = server.pack(b"a", request(seq, back))
+        packed = worker.pack(request(seq, there))
+        got = pushed(server.unpack(b"a", list(packed.frames))[0])
+        assert (got.values == np.full(there, seq)).all()
+        assert got.ids.tolist() == [*range(9)]
+        reply = server.pack(b"a", response(seq, back))
         frames.append(len(packed.frames) + len(reply))
-        assert (worker.unpack(reply)["values"] == np.full(back, seq)).all()
-        again = codec.decode(worker.unshared(packed).frames)
-        assert (again["values"] == np.full(there, seq)).all()
+        assert (worker.unpack(reply).reply.values == np.full(back, seq)).all()
+        again = pushed(TO_SERVER.decode(worker.unshared(packed).frames))
+        assert (again.values == np.full(there, seq)).all()
         worker.unpack([server.unpack(b"a", [next_offer(worker)])])
     assert frames[0] > frames[1] == 2
 
 
 def test_a_block_that_one_large_message_needed_is_given_up_for_a_small_one():
     worker, _ = paired()
-    sizes = [10**6] * 2 + [10_000] * 2 * worker_packing._IDLE_REQUESTS
+    sizes = [10**6] * 2 + [10_000] * 2 * blocks._IDLE_REQUESTS
     room = [len(worker.pack(request(1, size)).lease) for size in sizes]
     assert room[-1] == room[0] < 4 * 10**6 < room[2]
 
@@ -395,20 +404,21 @@ def test_a_block_that_one_large_message_needed_is_given_up_for_a_small_one():
 def test_a_block_that_could_shrink_under_its_reader_is_not_opened(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(fcntl, "fcntl", lambda *_: 0)
-        fd, address, _ = shared.create(4096)
-    assert shared.is_open(address)
-    assert shared.attach(address) is None
+        fd, address, _ = shared_memory.create(4096)
+    assert shared_memory.is_open(address)
+    assert shared_memory.attach(address) is None
     os.close(fd)
 
 
 def test_a_damaged_tag_is_refused_or_dropped_and_the_server_lives_on(processes, tmp_path):
     (endpoint,) = processes.serve()
-    fd, address, memory = shared.create(4096)
+    fd, address, memory = shared_memory.create(4096)
     pid, _, name = struct.unpack("<II16s", address)
-    head = codec.encode({"op": "status", "seq": 1, "a": np.ones(16)}, _native.Room(memory, 0))[0]
+    lookup = m.Lookup(m.Pull(rows=[m.RowPull("t", np.arange(16), False)]))
+    (head,) = codec.encode(m.Envelope(0, b"a", 0, 0, 1, 0, 0, lookup), _native.Room(memory, 0))
 
     def tag(address=address, used=128):
-        return shared.TAG.pack(shared.MAGIC, address, used)
+        return shared_memory.tag(address, used)
 
     def placed(start, nbytes):
         return tag() + head.replace(struct.pack("=QQ", 0, 128), struct.pack("=QQ", start, nbytes))
@@ -432,15 +442,15 @@ def test_a_damaged_tag_is_refused_or_dropped_and_the_server_lives_on(processes, 
             (tag(used=4096 + 64) + head, "outside its block"),
             (tag(used=2**64 - 64) + head, "outside its block"),
             (tag(used=3) + head, "outside its block"),
-            (tag() + codec.encode({"op": "status"})[0], "damaged"),
-            (tag() + codec.encode({"op": "status", "seq": []})[0], "damaged"),
+            (tag() + codec.encode(m.AskStatus())[0], "only a request may lie in a block"),
+            (tag() + codec.encode(m.Envelope(0, b"a", 0, 0, [], 0, 0, lookup))[0], "damaged"),
             (placed(0, 4104), "more than its block holds"),
             (placed(4088, 16), "damaged"),
             (placed(2**64 - 8, 8), "damaged"),
             (placed(1, 8), "not aligned"),
         ):
             dealer.send(frame)
-            assert cause in codec.decode(dealer.recv_multipart())["message"]
+            assert cause in TO_WORKER.decode(dealer.recv_multipart()).reply.message
     os.close(fd)
     fleet.init(servers=endpoint)
     assert SparseEmbedding("t", 1).num_rows() == 0

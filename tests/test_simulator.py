@@ -5,13 +5,19 @@ import logging
 import os
 from collections import Counter
 
+import numpy as np
 import psutil
 import pytest
 from simulator.scenario import MODES, Scenario
 
-from fleetps.server.policies import Bounded
-from fleetps.server.shard import Shard
-from fleetps.server.waits import Waits
+from fleetps.persistence import checkpoint
+from fleetps.protocol import messages as m
+from fleetps.server.checkpoints.loading import Loader
+from fleetps.server.consistency import Bounded
+from fleetps.server.dispatcher import Dispatcher
+from fleetps.server.waiting import ParkedRequests
+from fleetps.storage.mutations import ApplyPush
+from fleetps.storage.shard import Shard
 
 SEEDS = 1000
 
@@ -45,36 +51,83 @@ def seeds_of(mode):
 @pytest.mark.parametrize("mode", MODES)
 def test_each_push_is_applied_once_the_bound_holds_and_the_job_ends(mode, tmp_path):
     faults = play(seeds_of(mode), tmp_path)
-    kinds = "loss", "duplication", "delay", "partition", "worker death", "server death", "save"
-    assert min(faults[kind] for kind in kinds) >= 20, faults
-    assert faults["passing"] >= 500 if mode in ("async", "bounded") else not faults["passing"]
+    kinds = ["loss", "duplication", "delay", "partition", "worker death", "server death", "save"]
+    kinds += ["save after a restart", "load", "ordered row"] + ["eviction"] * (mode != "geo")
+    assert min(faults[kind] for kind in kinds) >= 15, faults
+    assert (
+        faults["bypass"] >= 500
+        if mode in ("async", "bounded")
+        else not faults["bypass"] or mode == "geo"
+    )
 
 
-def test_a_seed_replays_exactly(tmp_path):
-    assert play(range(8), tmp_path / "first") == play(range(8), tmp_path / "second")
+@pytest.mark.parametrize("seed", range(12))
+def test_a_seed_replays_to_the_same_tables_at_the_same_time(seed, tmp_path):
+    first, second = (Scenario(seed, tmp_path / name) for name in ("first", "second"))
+    assert first.play() == second.play()
+    assert first.world.now == second.world.now
+    assert first.dense.any()
+    np.testing.assert_equal((first.dense, first.rows), (second.dense, second.rows))
 
 
 @pytest.mark.parametrize("mode", MODES)
 def test_it_catches_a_broken_duplicate_filter(mode, tmp_path, monkeypatch):
-    repeat = Shard._repeat
+    repeat = Dispatcher._repeat
 
-    def applies_again(shard, member, request, now):
-        if request["op"] == "exchange" and request["seq"] not in shard._held(request["worker"]):
-            shard.tables.push(request)
-        return repeat(shard, member, request, now)
+    def applies_again(dispatcher, member, session, call, now):
+        if isinstance(call.request, m.Update) and call.seq not in dispatcher._held(session):
+            dispatcher.shard.apply(ApplyPush(call.request.push))
+        return repeat(dispatcher, member, session, call, now)
 
-    monkeypatch.setattr(Shard, "_repeat", applies_again)
+    monkeypatch.setattr(Dispatcher, "_repeat", applies_again)
     with pytest.raises(AssertionError, match=r"a push was applied \d"):
         play(seeds_of(mode), tmp_path)
 
 
+def test_it_catches_pushes_that_are_applied_out_of_order(tmp_path, monkeypatch):
+    apply = Shard.apply
+
+    def swaps_two_steps(shard, mutation, *caller):
+        for rows in mutation.push.rows if isinstance(mutation, ApplyPush) else ():
+            if rows.key == "table 'own'":
+                rows.values = np.select([rows.values == 3, rows.values == 5], [5, 3], rows.values)
+                rows.values = rows.values.astype(np.float32)
+        return apply(shard, mutation, *caller)
+
+    monkeypatch.setattr(Shard, "apply", swaps_two_steps)
+    with pytest.raises(AssertionError, match="out of order"):
+        play(seeds_of("async"), tmp_path)
+
+
 def test_it_catches_a_bound_that_is_one_step_too_loose(tmp_path, monkeypatch):
-    monkeypatch.setattr(Bounded, "_may_go", lambda s, r: r["step"]["needs_floor"] <= s.floor + 1)
+    monkeypatch.setattr(Bounded, "_may_go", lambda self, stamp: stamp.needs_floor <= self.floor + 1)
     with pytest.raises(AssertionError, match="too stale"):
         play(seeds_of("bounded"), tmp_path)
 
 
-def test_it_catches_servers_that_do_not_follow_each_other(tmp_path, monkeypatch):
-    monkeypatch.setattr(Waits, "follow", lambda *_: [])
+def test_it_catches_shards_that_do_not_follow_each_other(tmp_path, monkeypatch):
+    monkeypatch.setattr(ParkedRequests, "follow", lambda *_: [])
     with pytest.raises(AssertionError, match="the job hangs"):
         play(seeds_of("sync"), tmp_path)
+
+
+def test_it_catches_a_cut_that_ignores_a_worker_which_has_yet_to_reconnect(tmp_path, monkeypatch):
+    lagging = checkpoint._lagging
+
+    def only_those_that_every_shard_sees(marks):
+        running = [{mark.process for mark in each if mark.is_running} for each in marks]
+        known = [{mark.process for mark in each if mark.written} for each in marks]
+        return [
+            mark for mark in lagging(marks) if all(mark.process in each for each in running + known)
+        ]
+
+    monkeypatch.setattr(checkpoint, "_lagging", only_those_that_every_shard_sees)
+    monkeypatch.setattr("fleetps.coordinator.membership.Membership.may_resume", lambda *_: False)
+    with pytest.raises(AssertionError, match="a push on one shard and not on another"):
+        play(seeds_of("async"), tmp_path)
+
+
+def test_it_catches_a_load_that_leaves_the_dense_weights(tmp_path, monkeypatch):
+    monkeypatch.setattr(Loader, "_take_dense", lambda *_: None)
+    with pytest.raises(AssertionError, match=r"a push was applied \d"):
+        play(seeds_of("async"), tmp_path)

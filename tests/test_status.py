@@ -14,9 +14,9 @@ from support import exact, free_port, wait_until
 from torch import nn, optim
 
 from fleetps import SparseEmbedding, fleet
-from fleetps.server.checkpoints import pieces
-from fleetps.server.traffic import Traffic
-from fleetps.worker import client
+from fleetps.client import client
+from fleetps.formats import checkpoint
+from fleetps.server.status import RequestTimes
 
 NAME = 'us"er\\\033[2J\n'
 
@@ -70,12 +70,12 @@ def test_status_needs_the_secret_and_watches_until_ctrl_c(processes):
 
 
 def test_rates_and_latencies_are_of_the_last_ten_seconds():
-    traffic = Traffic()
+    times = RequestTimes()
     for second in range(100):
-        traffic.tick(second)
+        times.tick(second)
         for request in range(200 if second >= 80 else 5):
-            traffic.note("exchange", 1.0 if second < 80 else 0.001 if request > 5 else 0.05)
-    summary = traffic.summary(100)["exchange"]
+            times.note("exchange", 1.0 if second < 80 else 0.001 if request > 5 else 0.05)
+    summary = times.summary(100)["exchange"]
     assert (summary["count"], summary["per_s"]) == (4400, 200)
     assert 0.001 <= summary["p50_s"] < 0.0015
     assert 0.05 <= summary["p99_s"] < 0.075
@@ -101,11 +101,11 @@ def test_prometheus_gets_the_same(processes):
 
 @pytest.mark.parametrize("is_long", [False, True])
 def test_only_a_long_save_shows_its_progress(tmp_path, monkeypatch, caplog, is_long):
-    write = pieces.write
+    write = checkpoint.write_piece
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # A busy disk makes any save long.
     if is_long:
-        monkeypatch.setattr(client, "_TRANSFER_LOG_INTERVAL_S", 0.1)
-        monkeypatch.setattr(pieces, "write", lambda *a: time.sleep(0.25) or write(*a))
+        monkeypatch.setattr(client, "_TRANSFER_LOG_S", (0.1, 0.1))
+        monkeypatch.setattr(checkpoint, "write_piece", lambda *a: time.sleep(0.25) or write(*a))
     fleet.distributed_optimizer(optim.SGD([nn.Parameter(torch.zeros(4_000_000))]), exact())
     fleet.save_persistables(tmp_path)
     shares = [int(share) for share in re.findall(r"the save to .* \((\d+)% of about", caplog.text)]

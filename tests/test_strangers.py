@@ -1,12 +1,13 @@
 """Secrets, and messages and manifests that are not what they should be."""
 
 import contextlib
-import copy
 import json
 import random
 import shutil
+from collections import Counter
 
 import msgpack
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -14,19 +15,32 @@ import torch
 import zmq
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from msgspec.structs import replace
+from nodes import (
+    KEY,
+    ONE_SHARD,
+    SPEC,
+    TO_SERVER,
+    TO_WORKER,
+    Worker,
+    create,
+    declare,
+    new_node,
+    started,
+    tick,
+    work,
+)
 from proxy import Proxy
-from shards import SPEC, Worker, declaration
-from simulator.world import Inline
 from support import JOBS, wait_until
 from test_checkpoints import FORMAT_1
 
 from fleetps import CheckpointError, ConfigurationError, SparseEmbedding, fleet
-from fleetps.server.checkpoints import manifest
-from fleetps.server.options import Options
-from fleetps.server.shard import Shard
-from fleetps.wire import codec
-from fleetps.wire.secret import Secret
+from fleetps.formats.checkpoint import CHECKPOINT
+from fleetps.protocol import messages as m
+from fleetps.transport import codec
+from fleetps.transport.secret import Secret
 
+PREFIX = b"FPS" + bytes([codec.VERSION])
 PLAIN, CURVE = (
     {"FLEETPS_SECRET": "open sesame"},
     {"FLEETPS_SECRET": "open sesame", "FLEETPS_ENCRYPT": "1"},
@@ -107,34 +121,72 @@ def test_without_a_secret_a_server_stays_on_loopback_unless_told(processes):
     )
 
 
+def enveloped(request, seq=1):
+    return m.Envelope(0, b"a", 0, 0, seq, seq - 1, 0, request)
+
+
 def test_a_bad_message_gets_an_error_and_the_server_lives_on(processes):
     (endpoint,) = processes.serve(1)
-    prefix = codec.encode({})[0][:4]
+    (ask,), deep = codec.encode(m.AskStatus()), b"\x91" * 100_000
+    join, many = m.Join(ONE_SHARD, 0, 1), [""] * (codec.MAX_ITEMS + 1)
     with zmq.Context() as context, context.socket(zmq.DEALER) as dealer:
         dealer.rcvtimeo, dealer.linger = 30_000, 0
         dealer.connect(f"tcp://{endpoint}")
+
+        def reply_to(frames):
+            dealer.send_multipart(frames)
+            while isinstance(message := TO_WORKER.decode(dealer.recv_multipart()), m.Ping):
+                pass
+            return message.reply
+
         for frames, cause in (
             ([b""], "not from fleetps"),
             ([b"hello", b"there"], "not from fleetps"),
             ([b"FPS\x07" + msgpack.packb({})], "wire version 7"),
-            (codec.encode({}), "refused a request"),
-            (codec.encode({"op": [1], "seq": [[]]}), "refused a request"),
-            ([prefix + b"\x91" * 100_000], "nested"),
-            ([prefix + b"\xdd\xff\xff\xff\xff"], "damaged"),
-            ([prefix + b"\x80", bytes(codec.MAX_FRAME_BYTES + 1)], "The limits are"),
-            ([prefix + b"\x80", *[b""] * codec.MAX_FRAMES], "The limits are"),
+            (codec.encode({}), "damaged"),
+            (codec.encode(m.Ping()), "damaged"),
+            (codec.encode(replace(enveloped([1]), seq=[[]])), "damaged"),
+            (codec.encode(enveloped(replace(join, worker_num=2**40))), "damaged"),
+            ([PREFIX + deep], "damaged"),
+            ([PREFIX + b"\x92" + msgpack.packb("AskStatus") + deep], "nested"),
+            ([PREFIX + b"\xdd\xff\xff\xff\xff"], "damaged"),
+            (codec.encode(enveloped(m.Lookup(m.Pull(many)))), "exceeds max_array_len"),
+            ([ask, bytes(codec.MAX_FRAME_BYTES + 1)], "The limits are"),
+            ([ask, *[b""] * codec.MAX_FRAMES], "The limits are"),
+            (codec.encode(enveloped(replace(join, server=1))), "refused a request"),
+            (codec.encode(replace(enveloped(join), worker=-1)), "refused a request"),
         ):
-            dealer.send_multipart(frames)
-            assert cause in codec.decode(dealer.recv_multipart())["message"]
+            assert cause in reply_to(frames).message
+        assert isinstance(reply_to(codec.encode(enveloped(join))), m.Welcome)
+        unknown = enveloped(m.Describe("no such table"), seq=2)
+        assert "refused a request" in reply_to(codec.encode(unknown)).message
+        assert reply_to(codec.encode(enveloped(m.Leave(False), seq=3))) == m.Reply()
     fleet.init(servers=endpoint)
     assert SparseEmbedding("t", 1).num_rows() == 0
 
 
+def plain(value):
+    """The lists and maps that stand for it in a header."""
+    return msgspec.msgpack.decode(codec.encode(value)[0][len(PREFIX) :])
+
+
+# Each is a header up to its last field, which is a number, an array, or anything at all.
+BEGINNINGS = {
+    codec.encode(enveloped(m.ReadDense("t", 0)))[0][:-2]: m.Envelope,
+    codec.encode(enveloped(m.WriteRows("t", 0, np.arange(1), 0)))[0][:-2]: m.Envelope,
+    PREFIX + b"\x92" + msgpack.packb("AskStatus"): m.AskStatus,
+}
+
+
 @settings(max_examples=300)
-@given(st.binary(max_size=60), st.lists(st.binary(max_size=24), max_size=3))
-def test_any_bytes_decode_or_are_refused(header, frames):
+@given(
+    st.sampled_from(list(BEGINNINGS)),
+    st.binary(max_size=60),
+    st.lists(st.binary(max_size=24), max_size=3),
+)
+def test_any_bytes_decode_or_are_refused(beginning, rest, frames):
     with contextlib.suppress(codec.MalformedMessageError):
-        assert list(codec.decode([b"FPS\x01\x81\xa1a" + header, *frames])) == ["a"]
+        assert type(TO_SERVER.decode([beginning + rest, *frames])) is BEGINNINGS[beginning]
 
 
 ODD = [
@@ -155,21 +207,16 @@ ODD = [
     {},
     {"a": 1},
 ]
-ARRAYS = [
-    float("nan"),
-    b"",
-    b"\7\7",
-    np.arange(3),
-    np.float32([np.nan, 1]),
-    np.zeros(0),
-    np.ones(2, np.uint8),
-]
+ARRAYS = [np.arange(3), np.float32([np.nan, 1]), np.zeros(0), np.ones(2, np.uint8)]
+ODD_IN_A_MESSAGE = [*ODD, float("nan"), b"", b"\7\7", *plain(ARRAYS)]
 
 
 def mutate(value, rng, odd):
     """A copy in which one part, at any depth, is replaced or missing."""
-    if not (isinstance(value, dict | list | tuple) and value) or rng.random() < 0.1:
-        return rng.choice(odd)
+    if not (isinstance(value, dict | list) and value) or rng.random() < 0.1:
+        # A value of the right type is likelier to get past the decoder.
+        alike = [each for each in odd if type(each) is type(value)]
+        return rng.choice(alike if alike and rng.random() < 0.7 else odd)
     changed = dict(value) if isinstance(value, dict) else list(value)
     key = rng.choice(list(changed) if isinstance(changed, dict) else range(len(changed)))
     changed[key] = mutate(changed[key], rng, odd)
@@ -180,66 +227,99 @@ def mutate(value, rng, odd):
 
 def requests():
     ids, rows, flags = np.arange(2), np.ones(2, np.float32), b"\1\1"
-    stamp = {"optimizer": "optimizer 0", "weight": 1, "clock": 1, "seen": 0, "needs_floor": 0}
-    dense, where = (
-        {"key": "optimizer 0", "column": 0},
-        {"path": "saved", "cwd": "/", "id": "0" * 16},
+    where, save_id = m.Folder("saved", "/"), "0" * 16
+    pull = m.Pull([KEY], [m.RowPull("t", ids, False)], [("t", 0)])
+    push = m.Push(
+        [("adam", {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "eps": 1e-8})],
+        [m.DensePush(KEY, 0, flags, rows)],
+        [m.RowPush("t", 0, ids, rows)],
     )
     return [
-        {"op": "declare"} | declaration(),
-        {"op": "create"} | declaration("sync", "optimizer 1"),
-        {"op": "open", "key": "u", "spec": SPEC | {"count_filter": 2, "max_rows": 3}},
-        {"op": "follow", "key": "t"},
-        {
-            "op": "exchange",
-            "step": stamp | {"lookahead": True},
-            "settings": [("adam", {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "eps": 1e-8})],
-            "dense_pushes": [("optimizer 0", 0, flags, rows)],
-            "row_pushes": [("t", 0, ids, rows)],
-            "dense_pulls": ["optimizer 0"],
-            "row_pulls": [("t", ids, 0, False)],
-        },
-        {"op": "write_dense", "flags": flags, "values": rows, "initial": False} | dense,
-        {"op": "write_rows", "key": "t", "column": 1, "ids": ids, "values": rows},
-        {"op": "read_dense"} | dense,
-        {"op": "scan", "key": "t", "first": 0, "last": 9},
-        {"op": "set_steps", "key": "optimizer 0", "steps": [1, 2]},
-        {"op": "shrink", "keys": ["t"], "part": 3, "max_age": 1, "min_count": 1},
-        {"op": "meet", "call": "sum", "combine": "sum", "value": ((2,), rows)},
-        {
-            "op": "probe",
-            "mark": 1,
-            "open": [1],
-            "last": 1,
-            "ended": (1, {"heard": ids, "workers": ids}),
-        },
-        {"op": "claim"} | where,
-        {"op": "hold", "for_load": False},
-        {"op": "save", "cut": [(0, b"a", 0)]} | where,
-        {"op": "commit", "parts": [{}], "names": {}, "extras": {}},
-        {"op": "release", "has_loaded": False},
+        declare(),
+        m.Ready(KEY),
+        create("sync", "optimizer 1"),
+        m.OpenTable("u", replace(SPEC, count_filter=2, max_rows=3)),
+        m.TrackChanges("t"),
+        m.Step(pull, push, m.Stamp(KEY, 1, 0, 1, lookahead=True)),
+        m.Update(pull, push),
+        m.Lookup(pull),
+        m.Refresh(pull, KEY),
+        m.WriteDense(KEY, 0, flags, rows),
+        m.WriteRows("t", 1, ids, rows),
+        m.ReadDense(KEY, 0),
+        m.Scan("t", 0, 9),
+        m.SetSteps(KEY, [1, 2]),
+        m.Shrink(["t"], 3, 1, 1),
+        m.Meet("sum", m.Pull(), "sum", ([2], rows)),
+        m.Probe(0, b"a", 0, 0, 1, [1], 1, (1, m.Verdict(ids, ids, ids))),
+        m.ClaimSave(where, save_id),
+        m.Hold(False, [m.Mark((0, b"a"), 0, 0, True)]),
+        m.Save(where, save_id),
+        m.Commit([b"\x80"], {}, {}),
+        m.Release(),
+        m.ClaimLoad(m.Folder("whole", "/"), [], False),
+        m.Check(m.Folder("whole", "/"), save_id, m.LoadPlan([(KEY, 0, KEY, 1, True)], [])),
+        m.Hold(True, []),
+        m.Load(),
+        m.Release(True, {}),
     ]
 
 
+def outcome_of(worker, message):
+    """Delivers a message that may be malformed, and says who refused it, if anyone did."""
+    try:
+        message = TO_SERVER.decode(codec.encode(message))
+    except codec.MalformedMessageError:
+        return "decoder"
+    answers = worker.deliver(message) | work(worker.node) | tick(worker.node, 0.0)
+    is_refused = any(isinstance(getattr(each, "reply", 0), m.Failure) for each in answers.values())
+    return "node" if is_refused else "nobody"
+
+
 @pytest.mark.parametrize("seed", range(40))
-def test_mutated_requests_neither_stop_a_shard_nor_put_junk_in_it(seed, tmp_path, caplog):
-    rng, options = random.Random(seed), Options(folder=tmp_path / "root", max_memory_bytes=1 << 26)
-    worker = Worker(shard := Shard(options, Inline()), "a", 0, 1)
-    worker.send("create", **declaration())
-    for request in requests() * 6:
-        worker.seq = shard.roster.members[0].inbox.received
-        fields = {name: value for name, value in request.items() if name != "op"}
-        if rng.random() < 0.8 and isinstance(changed := mutate(fields, rng, ODD + ARRAYS), dict):
-            fields = changed
-        replies = list(worker.send(request["op"], **copy.deepcopy(fields)).values())
-        for _ in range(20):
-            replies += [reply for _, reply in shard.work(0.0) + shard.tick(0.0)]
-        assert all(codec.decode(codec.encode(reply)).keys() == reply.keys() for reply in replies)
-    worker.seq = shard.roster.members[0].inbox.received
-    assert "rows" in worker.send("describe", key="t")["a"]
-    assert all(np.isfinite(t.dump(0, t.end)[2]).all() for t in shard.tables.sparse.values())
-    assert all(np.isfinite(t.dump(0, 9)).all() for t in shard.tables.dense.values())
+def test_mutated_requests_neither_stop_a_node_nor_put_junk_in_it(seed, tmp_path, caplog):
+    rng, refusers = random.Random(seed), Counter()
+    node, worker = started("async", "a", folder=tmp_path / "root", max_memory_bytes=1 << 26)
+    dispatcher, whole = node.shards[0], (m.Folder("whole", "/"), "0" * 16)
+    worker.ask(m.ClaimSave(*whole))
+    worker.ask(m.Hold(False, []))
+    assert worker.ask(m.Commit([worker.ask(m.Save(*whole)).part], {}, {})) == m.Reply()
+    for number, request in enumerate(requests() * 6):
+        is_probe = isinstance(request, m.Probe)
+        message = plain(replace(request, incarnation=worker.address[1]) if is_probe else request)
+        kept = 5 if is_probe else 1  # Its class and its address stay, or it would not get far.
+        if (
+            rng.random() < 0.8
+            and type(rest := mutate(message[kept:], rng, ODD_IN_A_MESSAGE)) is list
+        ):
+            message[kept:] = rest
+        refusers[outcome_of(worker, message if is_probe else worker.envelope(message))] += 1
+        worker.seq = dispatcher.sessions[0].received
+        if worker.seq > 2**62:  # A probe has used up its own process's seqs.
+            worker = Worker(node, str(number), 0, 1)
+    assert min(refusers[each] for each in ("decoder", "node", "nobody")) >= 10, refusers
+    assert isinstance(worker.ask(m.Describe("t")), m.Description)
+    assert all(np.isfinite(t.dump(0, t.end)[2]).all() for t in dispatcher.shard.sparse.values())
+    assert all(np.isfinite(t.dump(0, 9)).all() for t in dispatcher.shard.dense.values())
     assert {path.name for path in tmp_path.iterdir()} <= {"root"}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_mutated_joins_and_resumes_leave_a_server_its_placement_and_its_tables(seed, caplog):
+    rng, refusers = random.Random(seed), Counter()
+    node, worker = started("async", "a")
+    worker.ask(m.WriteRows("t", 0, np.arange(1), np.float32([5])))
+    join = m.Join(ONE_SHARD, 0, 1, (0, "attempt"), "job")
+    resume = m.Resume(join, "run", 1, {KEY: m.Progress(1, 1)}, m.Counts(), [create()])
+    for number in range(200):
+        address = 0, str(number).encode(), 0, 0
+        for message in (
+            m.Envelope(*address, 1, 0, 0, join),
+            m.Probe(*address, 1, [], 1, None, resume),
+        ):
+            refusers[outcome_of(worker, mutate(plain(message), rng, ODD_IN_A_MESSAGE))] += 1
+    assert min(refusers[each] for each in ("decoder", "node", "nobody")) >= 10, refusers
+    assert Worker(node, "A", 0, 1, (0, "later")).ask(m.Scan("t", 0, 9)).rows.tolist() == [5]
 
 
 def test_a_mutated_manifest_with_a_right_checksum_loads_or_is_refused_whole(tmp_path, caplog):
@@ -250,17 +330,17 @@ def test_a_mutated_manifest_with_a_right_checksum_loads_or_is_refused_whole(tmp_
     for _ in range(600):
         changed = mutate(saved, rng, ODD)
         (folder / "manifest.json").write_bytes(
-            manifest.CHECKPOINT.encode(changed if type(changed) is dict else {})
+            CHECKPOINT.encode(changed if type(changed) is dict else {})
         )
-        shard = None
+        node = None
         try:
-            shard = Shard(Options(restore=folder, max_memory_bytes=1 << 26), Inline())
-            shard.desk.take_place((0, 1))
-            while shard.desk.why_closed():
-                shard.work(0.0)
-            outcomes.append(sum(map(len, shard.tables.sparse.values())))
+            node = new_node(restore=folder, max_memory_bytes=1 << 26)
+            node.adopt(ONE_SHARD, 0)
+            while node.shards[0].checkpoints.fence.drops_requests():
+                work(node)
+            outcomes.append(sum(map(len, node.shards[0].shard.sparse.values())))
         except CheckpointError:
-            assert shard is None or len(shard.tables) == 0
+            assert node is None or not any(each.shard.table_count for each in node.shards.values())
             outcomes.append(None)
     assert set(outcomes) == {None, 40 + 16}
 
@@ -270,4 +350,4 @@ def test_a_mutated_manifest_with_a_right_checksum_loads_or_is_refused_whole(tmp_
 )
 def test_bytes_that_are_no_manifest_are_refused(data, tmp_path):
     with pytest.raises(CheckpointError, match=r"manifest\.json"):
-        manifest.CHECKPOINT.decode(data, tmp_path / "manifest.json")
+        CHECKPOINT.decode(data, tmp_path / "manifest.json")

@@ -13,7 +13,8 @@ from test_saving_jobs import tensors_of
 from torch import nn, optim
 
 from fleetps import ConfigurationError, SparseEmbedding, fleet
-from fleetps.wire import codec
+from fleetps.protocol import messages as m
+from fleetps.transport import codec
 
 LARGEST = torch.finfo(torch.bfloat16).max
 FINE = 1 + 2**-12  # bfloat16 rounds it to 1.
@@ -29,14 +30,15 @@ def test_every_float_arrives_as_torch_rounds_it_but_a_finite_one_stays_finite(cp
     values = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | lower).view(np.float32).ravel()
     sent = torch.from_numpy(values)
     expected = rounded(torch.where(sent.isfinite(), sent.clamp(-LARGEST, LARGEST), sent))
-    message = {"bfloat16": True, "floats": values, "others": [np.arange(3), np.array([FINE])]}
-    message["joined"] = codec.Joined(np.split(values, [0, 5, 1001]))
-    arrived = codec.decode(codec.encode(message))
-    for field in ("floats", "joined"):
-        got = torch.from_numpy(arrived[field])
+    floats = [values, codec.Joined(np.split(values, [0, 5, 1001]))]
+    reply = m.Met(rows=floats, values=[([3], np.arange(3)), ([1], np.array([FINE]))])
+    frames = codec.encode(m.Response(0, 1, reply, is_rounded=True))
+    arrived = codec.Decoder(m.ToWorker).decode(frames).reply
+    whole, joined = map(torch.from_numpy, arrived.rows)
+    for got in (whole, joined):
         torch.testing.assert_close(got, expected, rtol=0, atol=0, equal_nan=True)
         assert torch.equal(got.signbit()[~sent.isnan()], sent.signbit()[~sent.isnan()])
-    assert [each.tolist() for each in arrived["others"]] == [[0, 1, 2], [FINE]]
+    assert [each.tolist() for _, each in arrived.values] == [[0, 1, 2], [FINE]]
 
 
 @pytest.mark.parametrize("mode", ["async", "sync"])

@@ -60,8 +60,8 @@ _HOMES = {
     "DeferredCheck": "sampling",
     "DenseSlot": "data.slots",
     "SlotDataset": "data.dataset",
-    "SparseEmbedding": "worker.embedding",
-    "SparseEmbeddingBag": "worker.embedding",
+    "SparseEmbedding": "modules",
+    "SparseEmbeddingBag": "modules",
     "SparseSlot": "data.slots",
     "hash_ids": "data.hashing",
     "multinomial": "sampling",
@@ -75,10 +75,10 @@ if TYPE_CHECKING:
     from fleetps.data.hashing import hash_ids
     from fleetps.data.slots import Bags, DenseSlot, SparseSlot
     from fleetps.entries import CountFilterEntry, ProbabilityEntry
+    from fleetps.modules import SparseEmbedding, SparseEmbeddingBag
     from fleetps.sampling import DeferredCheck, multinomial
     from fleetps.serving.load import load_inference_model
     from fleetps.trace import trace_nonfinite
-    from fleetps.worker.embedding import SparseEmbedding, SparseEmbeddingBag
 else:
 
     def __getattr__(name: str) -> object:

@@ -58,3 +58,7 @@ class CheckpointMismatchError(CheckpointError, ModelMismatchError):
 
 class ArgumentError(ConfigurationError, RuntimeError):
     """Not public: a `ConfigurationError` where the torch call that ours replaces raises this."""
+
+
+class InitializerReplacedError(FleetError):
+    """Not public: another worker has taken over setting the initial values that this one began."""

@@ -16,19 +16,21 @@ from typing import Literal, TypeVar, overload
 from torch import nn
 from torch.optim import Optimizer
 
-from fleetps.cluster import roles
-from fleetps.cluster.roles import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker
 from fleetps.errors import ConfigurationError
+from fleetps.formats.matching import Unmatched
+from fleetps.launch import ranks
+from fleetps.launch.ranks import PaddleCloudRoleMaker, Role, UserDefinedRoleMaker, current_rank
+from fleetps.persistence import checkpoint, export
+from fleetps.protocol.placement import Placement
 from fleetps.server.lifetime import UntilWorkersStop
-from fleetps.server.loop import Server
 from fleetps.server.options import Options
-from fleetps.serving import export
+from fleetps.server.process import Server
 from fleetps.strategy import DistributedStrategy, DistributeTranspilerConfig, check_strategy
-from fleetps.worker import checkpoints, discovery, extras, membership, metrics, util
-from fleetps.worker import optimizer as _optimizer
-from fleetps.worker import prefetch as _prefetch
-from fleetps.worker import shrink as _shrink
-from fleetps.worker.matching import Unmatched
+from fleetps.training import collectives as util
+from fleetps.training import discovery, job, metrics, worker_state
+from fleetps.training import optimizer as _optimizer
+from fleetps.training import prefetch as _prefetch
+from fleetps.training import shrink as _shrink
 
 __all__ = [
     "DistributeTranspilerConfig",
@@ -86,28 +88,28 @@ def init(
         servers: How many servers to start, or the endpoints of running ones. It overrides
             `FLEETPS_SERVERS` and `FLEETPS_ENDPOINTS`.
     """
-    roles.refuse_collective(is_collective)
+    ranks.refuse_collective(is_collective)
     if strategy is not None:
         check_strategy(strategy)
-    running = membership.existing()
-    if running and not running.stopped and role_maker is None and servers is None:
-        place = running.place
-    else:
-        place = roles.find_place(role_maker, servers)
-    if membership.in_helper_process():
-        membership.helpers_place = place
+    keeps_rank = job.is_started() and role_maker is None and servers is None
+    rank = current_rank() if keeps_rank else ranks.find_rank(role_maker, servers)
+    if job.in_helper_process():
+        ranks.chosen = ranks.chosen if job.is_started() else rank
         return
-    started = membership.start(place, strategy or DistributedStrategy())
-    started.strategy = copy.copy(strategy or started.strategy)
+    job.start(rank, copy.copy(strategy or DistributedStrategy()))
+    if strategy and (running := job.if_worker()):
+        running.strategy = copy.copy(strategy)
+    elif strategy:
+        job.server_strategy = copy.copy(strategy)
 
 
 def is_worker() -> bool:
-    return membership.place().is_worker
+    return current_rank().is_worker
 
 
 def is_server() -> bool:
     """True only where Paddle's variables or a role maker make the script itself a server."""
-    return membership.place().role is Role.SERVER
+    return current_rank().role is Role.SERVER
 
 
 def is_first_worker() -> bool:
@@ -116,20 +118,20 @@ def is_first_worker() -> bool:
 
 def worker_index() -> int:
     """From 0. On a server it is 0, so that the lines before the script branches still run."""
-    return membership.place().worker_index
+    return current_rank().worker_index
 
 
 def worker_num() -> int:
-    return membership.place().worker_num
+    return current_rank().worker_num
 
 
 def server_index() -> int:
     """This server's place in `server_endpoints()`. On a worker it is 0."""
-    return membership.place().index if is_server() else 0
+    return current_rank().index if is_server() else 0
 
 
 def server_num() -> int:
-    return membership.place().server_num
+    return current_rank().server_num
 
 
 @overload
@@ -138,7 +140,11 @@ def server_endpoints(to_string: Literal[False] = False) -> list[str]: ...
 def server_endpoints(to_string: Literal[True]) -> str: ...
 def server_endpoints(to_string: bool = False) -> list[str] | str:
     """Each server's `host:port`, in order; with `to_string`, joined by commas as in Paddle."""
-    endpoints = (membership.existing() or membership.current()).endpoints
+    running, listed = job.existing() or job.if_worker(), current_rank().servers
+    if running:
+        endpoints = running.client.endpoints
+    else:
+        endpoints = [] if isinstance(listed, int) else list(map(str, listed))
     return ",".join(endpoints) if to_string else list(endpoints)
 
 
@@ -150,17 +156,17 @@ def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
         fleet.run_server()
     """
     global _server
-    place = membership.place()
-    if place.role is not Role.SERVER or isinstance(place.servers, int):
+    rank = current_rank()
+    if rank.role is not Role.SERVER or isinstance(rank.servers, int):
         raise ConfigurationError(
-            f"worker {place.index} cannot serve. Put this call under `if fleet.is_server():`."
+            f"worker {rank.index} cannot serve. Put this call under `if fleet.is_server():`."
         )
     if _server and dirname is not None:
         raise ConfigurationError(f"this server is open already. Pass {dirname} to the first call.")
     if _server is None:
-        options = Options.of_a_job(place.index, None if dirname is None else Path(dirname))
-        server = Server(place.servers[place.index], options)
-        server.restore((place.index, place.server_num))
+        options = Options.of_a_job(rank.index, None if dirname is None else Path(dirname))
+        server = Server(rank.servers[rank.index], options)
+        server.restore(Placement.one_shard_each(rank.server_num), rank.index)
         _server = server
 
 
@@ -170,12 +176,12 @@ def run_server() -> None:
     init_server()
     server, _server = _server, None
     assert server is not None
-    server.run(UntilWorkersStop(membership.current().strategy.timeout_s))
+    server.run(UntilWorkersStop((job.server_strategy or DistributedStrategy()).timeout_s))
 
 
 def init_worker() -> None:
     """Waits until every server has accepted this worker. Optional."""
-    membership.current().await_join()
+    job.current().router()
 
 
 def stop_worker() -> None:
@@ -184,8 +190,11 @@ def stop_worker() -> None:
     Dense parameters and stock embeddings are then ordinary again. It waits for no other worker:
     call `barrier_worker()` first for the job's final values.
     """
-    extras.forget_models()
-    (membership.existing() or membership.current()).stop()
+    try:
+        if running := job.existing() or job.if_worker():
+            running.stop()
+    finally:
+        discovery.models.clear()
 
 
 def barrier_worker() -> None:
@@ -213,10 +222,10 @@ def distributed_model(model: _Model) -> _Model:
     """Optional. Returns `model`, whose buffers checkpoints then hold and whose names errors use."""
     if not isinstance(model, nn.Module):
         raise ConfigurationError(f"distributed_model got a {type(model).__name__}. Pass a module.")
-    discovery.name_after(model)
-    extras.add_model(model)
-    if (job := membership.existing()) and job.has_extras and not job.stopped:
-        extras.set_buffers(job, job.fetch_extras(), only_new_models=True)
+    discovery.models.setdefault(model, False)
+    if (running := job.existing()) and running.has_worker_state and job.is_started():
+        files = running.read_worker_state(running.router(running.timeout_s))
+        worker_state.set_buffers(running.plans, files, only_new_models=True)
     return model
 
 
@@ -229,7 +238,7 @@ def save_persistables(dirname: str | os.PathLike[str]) -> None:
     `distributed_model`. Other workers may train on. The folder's last checkpoint stays whole until
     this one is.
     """
-    checkpoints.save(membership.current(), dirname)
+    checkpoint.save(job.if_worker(), dirname)
 
 
 def load_model(dirname: str | os.PathLike[str], *, strict: bool = True) -> Unmatched:
@@ -242,7 +251,7 @@ def load_model(dirname: str | os.PathLike[str], *, strict: bool = True) -> Unmat
     restarted or starts late goes on from the live tables. With `strict=False` it loads what matches
     the model, and returns the names that are `missing`, `unexpected` and `mismatched`.
     """
-    return checkpoints.load(membership.current(), dirname, strict)
+    return checkpoint.load(job.if_worker(), dirname, strict)
 
 
 def save_inference_model(
@@ -256,7 +265,8 @@ def save_inference_model(
     `model` is needed only if there is no single one: the `distributed_model`, or else the module
     that holds all the optimizers' parameters.
     """
-    export.save(membership.current(), dirname, model)
+    if running := job.if_worker():
+        export.save(running, Path(dirname), model)
 
 
 def shrink(
@@ -275,7 +285,7 @@ def shrink(
         min_count: Drops a row whose id was trained on in fewer steps than this.
         tables: Modules or names. By default, all of this worker's.
     """
-    return _shrink.shrink(membership.current(), max_age, min_count, tables)
+    return _shrink.shrink(job.if_worker(), max_age, min_count, tables)
 
 
 def prefetch(

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, Literal
 
 from fleetps.errors import ConfigurationError
-from fleetps.wire import variables
+from fleetps.protocol.messages import Consistency
+from fleetps.util import env
 
 log = logging.getLogger(__name__)
 
@@ -64,7 +65,7 @@ def default_timeout_s() -> float:
         ("FLEETPS_TIMEOUT_S", "seconds", 1),
         ("FLAGS_rpc_deadline", "milliseconds", 1000),
     ):
-        if text := variables.text(name):
+        if text := env.text(name):
             try:
                 timeout_s = float(text) / a_second
             except ValueError:
@@ -237,7 +238,7 @@ def check_strategy(strategy: DistributedStrategy) -> None:
         )
 
 
-def policy_of(strategy: DistributedStrategy) -> str:
-    """The servers' name for the way that it trains."""
+def consistency_of(strategy: DistributedStrategy) -> Consistency:
+    """The servers' name for the strategy's mode."""
     is_bounded = strategy.mode == "async" and strategy.max_staleness is not None
     return "bounded" if is_bounded else strategy.mode

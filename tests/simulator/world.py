@@ -7,12 +7,16 @@ import threading
 from collections import Counter, deque
 from concurrent.futures import Executor, Future
 
-from fleetps.server.roster import State
-from fleetps.server.shard import Shard
-from fleetps.wire import codec
-from fleetps.worker.client import TEND_INTERVAL_S, Client
+from fleetps.client.client import KEEP_ALIVE_INTERVAL_S, Client
+from fleetps.coordinator.membership import State
+from fleetps.protocol import messages as m
+from fleetps.server.loop import Loop
+from fleetps.server.node import Node
+from fleetps.transport import codec
+from fleetps.transport.zmq_server import Received
 
-TICK_S = 0.1
+PIECE_S = 0.02  # A piece of a save or a load takes this long.
+TO_SERVER, TO_WORKER = codec.Decoder(m.ToServer), codec.Decoder(m.ToWorker)
 
 
 class Killed(BaseException):
@@ -35,7 +39,7 @@ class World:
         self.loss = self.duplication = self.delay = 0  # Each message's chances, until `calm_at`.
         self.calm_at = 0.0
         self.cut_until = {}  # By worker and server.
-        self.servers, self.processes = [], {}
+        self.placement, self.servers, self.processes = None, [], {}
         self.faults = Counter()
         self.given_up = set()  # The workers that some server has counted as lost.
         self.baton = threading.Semaphore(0)
@@ -74,86 +78,82 @@ class World:
 
 
 class Server:
-    """What `server.loop` does, without ZeroMQ."""
+    """The real loop and request logic. To the loop, this is the transport."""
 
     def __init__(self, world, index, options):
         self.world, self.index, self._options = world, index, options
-        self.is_stopping = self._is_working = False
+        self._turn = 0
         self.start()
-        self._tick()
 
     def start(self):
-        self.shard, self.is_stopping = Shard(self._options, Inline()), False
+        self.node, self.is_stopping, self._inbox = Node(self._options, Inline()), False, deque()
+        self.loop = Loop(self.node, self, lambda: 0)
+        self._run(self._turn)
 
     def kill(self, down_s):
-        self.shard = None
+        self.node = None
         self.world.note_fault("server death", down_s)
         self.world.after(down_s, self.start)
 
-    def receive(self, process, frames):
-        if self.shard:
-            request = codec.decode(frames)
-            self._send(self.shard.handle(process.peer, request, self.world.now))
-            self.world.faults["passing"] += self._has_passed(request)
-            if (due_at := self.shard.passing.due_at) is not None:
-                self.world.after(max(0, due_at - self.world.now) + 1e-6, self._resume)
+    def arrive(self, process, frames):
+        if not self.node:
+            return
+        self._inbox.append(Received(process.peer, message := TO_SERVER.decode(frames)))
+        self._run(self._turn)
+        if self.node and isinstance(getattr(message, "request", None), m.Lookup):
+            shard = self.node.shards.get(message.shard)
+            session = shard and shard.sessions.get(message.worker)
+            if (
+                session
+                and session.queue
+                and session.queue[-1].seq < message.seq == session.received
+            ):
+                self.world.faults["bypass"] += 1
 
-    def _has_passed(self, request):
-        member = request.get("may_pass") and self.shard.roster.find(
-            request["worker"], request["incarnation"]
+    def now(self):
+        return self.world.now
+
+    def receive(self, timeout_s):
+        return self._inbox.popleft() if self._inbox else None
+
+    def send(self, peer, message):
+        failure = getattr(getattr(message, "reply", None), "message", "")
+        assert "refused a request" not in failure and "Error(" not in failure, message
+        if not self.world.is_connected(process := self.world.processes[peer], self.index):
+            return False
+        self.world.carry(lambda frames: process.arrive(self.index, frames), codec.encode(message))
+        return True
+
+    def _run(self, turn):
+        if not self.node or turn != self._turn:
+            return
+        if self.loop.run_once(0):
+            self.world.given_up.update(self.node.having(State.LOST))
+            if self.is_stopping and self.node.finish():
+                return self.kill(self.world.rng.uniform(0.1, 3))
+        is_busy = any(shard.checkpoints.is_busy for shard in self.node.shards.values())
+        self._turn += 1
+        self.world.after(
+            max(self.loop.timeout_s(), PIECE_S * is_busy) + 1e-6, self._run, self._turn
         )
-        queue = member.inbox.queue if member else ()
-        return any(held["seq"] < request["seq"] == held["through"] for held in queue)
-
-    def _resume(self):
-        if self.shard:
-            self._send(self.shard.resume(self.world.now))
-
-    def _tick(self):
-        self.world.after(TICK_S, self._tick)
-        if self.shard:
-            self._send(self.shard.tick(self.world.now))
-            self.world.given_up.update(self.shard.roster.having(State.LOST))
-            if self.is_stopping and self.shard.desk.end():
-                self.kill(self.world.rng.uniform(0.1, 3))
-
-    def _work(self):
-        self._is_working = False
-        if self.shard:
-            self._send(self.shard.work(self.world.now))
-
-    def _send(self, outgoing):
-        world, unreachable = self.world, self.shard.roster.unreachable
-        for peer, message in outgoing:
-            assert "refused a request" not in message.get("message", ""), message
-            if world.is_connected(process := world.processes[peer], self.index):
-                unreachable.pop(peer, None)
-                world.carry(
-                    lambda frames, p=process: p.arrive(self.index, frames), codec.encode(message)
-                )
-            else:
-                unreachable.setdefault(peer, world.now)
-        if self.shard.desk.idle_s is not None and not self._is_working:
-            self._is_working = True
-            world.after(0.02, self._work)
 
 
 class Process:
-    """One life of a worker. To its client it is `worker.sockets`, and `worker.connection`."""
+    """One life of a worker. To its client, this is the transport."""
 
     def __init__(self, world, worker, script):
         self.world, self.worker, self.is_alive, self.error = world, worker, True, None
         self.peer = b"%d" % len(world.processes)
         self.endpoints = [f"server{server.index}" for server in world.servers]
-        self.client = Client(self, worker)
+        self.client = Client(self, world.placement, worker)
         world.processes[self.peer] = self
         self._inboxes = [deque() for _ in world.servers]
         self._baton, self._nap, self._is_polling = threading.Semaphore(0), 0, False
         threading.Thread(target=self._live, args=(script,), daemon=True).start()
         world.after(0, self._wake, self._nap)
-        world.after(TEND_INTERVAL_S, self._tend)
+        world.after(KEEP_ALIVE_INTERVAL_S, self._keep_alive)
 
-    def sleep(self, duration_s):
+    def compute(self, duration_s):
         if self.is_alive:
             self.world.after(duration_s, self._wake, self._nap)
             self.world.baton.release()
@@ -179,21 +179,25 @@ class Process:
 
     def send(self, server, frames):
         if self.world.is_connected(self, server):
-            self.world.carry(lambda sent: self.world.servers[server].receive(self, sent), frames)
+            self.world.carry(lambda sent: self.world.servers[server].arrive(self, sent), frames)
 
     def send_again(self, server, frames):
         self.send(server, frames)
         return frames
 
-    def receive(self, server):
-        return codec.decode(self._inboxes[server].popleft()) if self._inboxes[server] else None
-
-    def poll(self, timeout_s):
-        if timeout_s and not any(self._inboxes):
-            self._is_polling = True
-            self.sleep(timeout_s + 0.001)
-            self._is_polling = False
+    def ready(self):
         return [server for server, inbox in enumerate(self._inboxes) if inbox]
+
+    def receive(self, server):
+        return TO_WORKER.decode(self._inboxes[server].popleft())
+
+    def sleep(self, timeout_s):
+        self._is_polling = True
+        self.compute(timeout_s + 0.001)
+        self._is_polling = False
+
+    def wake(self):
+        raise AssertionError("a simulated worker has one thread")
 
     def why_silent(self, server):
         return ""
@@ -222,7 +226,7 @@ class Process:
         self._baton.release()
         assert self.world.baton.acquire(timeout=60), "a worker never gave the thread back"
 
-    def _tend(self):
+    def _keep_alive(self):
         if self.is_alive:
-            self.client.tend()
-            self.world.after(TEND_INTERVAL_S, self._tend)
+            self.client.keep_alive()
+            self.world.after(KEEP_ALIVE_INTERVAL_S, self._keep_alive)

@@ -10,10 +10,9 @@ from pathlib import Path
 import fleetps
 from fleetps.cli import inspection, status
 from fleetps.errors import ConfigurationError
-from fleetps.server.loop import Server
 from fleetps.server.options import Options, parse_bytes
-from fleetps.wire import variables
-from fleetps.wire.endpoint import Endpoint
+from fleetps.server.process import Server
+from fleetps.transport.endpoint import Endpoint, parse_endpoints
 
 
 def main() -> None:
@@ -135,11 +134,11 @@ def _serve(arguments: argparse.Namespace) -> None:
         signal.signal(number, lambda *_: stop.set())
     server = Server(bind, options)
     print(f"listening on {server.endpoint}", flush=True)
-    server.run(lambda roster, now: stop.is_set())
+    server.run(lambda node, now: stop.is_set())
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    endpoints = variables.endpoints(",".join(arguments.endpoints), "the command")
+    endpoints = parse_endpoints(",".join(arguments.endpoints), "the command")
     watch_s = arguments.interval if arguments.watch else None
     return status.run(endpoints, watch_s, arguments.json, arguments.timeout)
 

@@ -6,12 +6,14 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from fleetps.common.wording import name_bytes, shown
 from fleetps.errors import FleetError
-from fleetps.wire.codec import Message
-from fleetps.wire.endpoint import Endpoint
-from fleetps.wire.secret import Secret
-from fleetps.worker.sockets import Sockets, make_context
+from fleetps.protocol import messages as m
+from fleetps.server.status import Fields
+from fleetps.transport.context import make_context
+from fleetps.transport.endpoint import Endpoint
+from fleetps.transport.secret import Secret
+from fleetps.transport.zmq_client import WorkerSockets
+from fleetps.util.text import name_bytes, shown
 
 _CLEAR = "\033[H\033[J"
 
@@ -35,34 +37,38 @@ def run(
     return 0
 
 
-def ask(endpoints: Sequence[Endpoint], timeout_s: float) -> list[Message]:
+def ask(endpoints: Sequence[Endpoint], timeout_s: float) -> list[Fields]:
     secret, deadline = Secret.from_environment(), time.monotonic() + timeout_s
     with contextlib.ExitStack() as stack:
         stack.callback((context := make_context()).destroy, 0)
-        each = [Sockets(context, [str(endpoint)], secret) for endpoint in endpoints]
+        each = [WorkerSockets(context, [str(endpoint)], secret) for endpoint in endpoints]
         for sockets in each:
             stack.callback(sockets.close, 0)
-            sockets.send(0, sockets.pack(0, {"op": "status"}))
+            sockets.send(0, sockets.pack(0, m.AskStatus()))
         return [{"endpoint": s.endpoints[0]} | _answer(s, deadline) for s in each]
 
 
-def _answer(sockets: Sockets, deadline: float) -> Message:
+def _answer(sockets: WorkerSockets, deadline: float) -> Fields:
     try:
-        while (status := sockets.receive(0)) is None:
-            if not sockets.poll(left := max(0, deadline - time.monotonic())) and not left:
+        while not sockets.ready():
+            if (left_s := deadline - time.monotonic()) <= 0:
                 return {"error": f"it did not answer. {sockets.why_silent(0)}"}
+            sockets.sleep(left_s)
+        answer = sockets.receive(0)
     except FleetError as error:
         return {"error": str(error)}
-    for requests in status.get("requests", {}).values():
+    if not isinstance(answer, m.Status):
+        return {"error": getattr(getattr(answer, "reply", None), "message", "it gave no status.")}
+    for requests in answer.fields["requests"].values():
         del requests["buckets"]
-    return {"error": status["message"]} if "error" in status else status
+    return answer.fields
 
 
-def _text(servers: list[Message]) -> str:
+def _text(servers: list[Fields]) -> str:
     return "\n\n".join("\n".join(_lines(server)) for server in servers)
 
 
-def _lines(server: Message) -> Iterator[str]:
+def _lines(server: Fields) -> Iterator[str]:
     if "error" in server:
         yield f"{server['endpoint']}: {server['error']}"
         return
@@ -84,7 +90,7 @@ def _lines(server: Message) -> Iterator[str]:
         yield f"  {shown(reason)}"
 
 
-def _table_row(table: Message) -> Message:
+def _table_row(table: Fields) -> Fields:
     return {
         "table": table["name"],
         "rows": table.get("rows", "dense"),
@@ -96,18 +102,18 @@ def _table_row(table: Message) -> Message:
     }
 
 
-def _request_row(op: str, requests: Message) -> Message:
+def _request_row(op: str, requests: Fields) -> Fields:
     median, tail = (requests[q] and f"{1000 * requests[q]:.2f}" for q in ("p50_s", "p99_s"))
     counts = {"count": requests["count"], "a second": requests["per_s"]}
     return {"request": op, **counts, "median ms": median, "99% ms": tail}
 
 
-def _worker_row(worker: Message) -> Message:
+def _worker_row(worker: Fields) -> Fields:
     row = {field: worker[field] for field in ("worker", "state", "step", "staleness")}
     return row | {"heard, s ago": worker["last_contact_s"]}
 
 
-def _table(rows: list[Message]) -> Iterator[str]:
+def _table(rows: list[Fields]) -> Iterator[str]:
     """The rows' keys head the columns."""
     if not rows:
         return

@@ -12,8 +12,8 @@ from fleetps.data.files import Path, find_files, share_of
 from fleetps.data.reader import Reader
 from fleetps.data.slots import FORMATS, Batch, Format, Slot, check_slots
 from fleetps.errors import ConfigurationError
-from fleetps.wire.variables import in_range
-from fleetps.worker import membership
+from fleetps.launch.ranks import current_rank
+from fleetps.util.env import in_range
 
 MAX_SAMPLES = 1 << 30  # In a batch, and in the shuffle buffer.
 
@@ -92,8 +92,8 @@ class SlotDataset(IterableDataset[Batch]):
             return 0, 1
         if get_worker_info() and self._unpickled_by == os.getpid():
             return self._senders_place
-        place = membership.place()
-        return place.worker_index, place.worker_num
+        rank = current_rank()
+        return rank.worker_index, rank.worker_num
 
     # A spawned DataLoader process never sees a `fleet.init(role_maker)` under the main guard, and
     # would take itself for the only worker.

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fleetps import _native
 from fleetps.errors import ConfigurationError
-from fleetps.wire.variables import in_range
+from fleetps.util.env import in_range
 
 Format = Literal["multislot", "slot:value", "value:slot"]
 FORMATS: tuple[Format, ...] = get_args(Format)  # In the order of the native `SlotFormat`.

@@ -5,9 +5,10 @@ import os
 import select
 from dataclasses import dataclass
 
+from fleetps.coordinator.membership import State
 from fleetps.errors import FleetError
-from fleetps.server.roster import Roster, State
-from fleetps.wire.protocol import PEER_TIMEOUT_S
+from fleetps.protocol.limits import PEER_TIMEOUT_S
+from fleetps.server.node import Node
 
 _SYS_PIDFD_OPEN = 434  # Linux's number for it, on x86-64 and Arm alike.
 
@@ -29,12 +30,17 @@ class UntilOwnerEnds:
     """Ends with a process, given by its pidfd, once no worker of another node still runs."""
 
     pidfd: int
+    _is_asked_to_end: bool = False
 
-    def __call__(self, roster: Roster, now: float) -> bool:
-        if not select.select([self.pidfd], [], [], 0)[0]:
+    def end_after_the_workers(self) -> None:
+        self._is_asked_to_end = True
+
+    def __call__(self, node: Node, now: float) -> bool:
+        if not (self._is_asked_to_end or select.select([self.pidfd], [], [], 0)[0]):
             return False
-        roster.ping_at_once()
-        return not roster.having(State.RUNNING)
+        for membership in node.memberships:
+            membership.ping_at_once()
+        return not node.having(State.RUNNING)
 
 
 @dataclass
@@ -44,16 +50,16 @@ class UntilWorkersStop:
     rejoin_timeout_s: float
     _idle_since: float | None = None
 
-    def __call__(self, roster: Roster, now: float) -> bool:
-        if self._idle_since is None or roster.having(State.RUNNING):
+    def __call__(self, node: Node, now: float) -> bool:
+        if self._idle_since is None or node.having(State.RUNNING):
             self._idle_since = now
-        expected, lost = roster.having(State.EXPECTED), roster.having(State.LOST)
-        awaits_a_start = bool(expected) or not roster.members
-        if not (awaits_a_start or lost or roster.having(State.RUNNING)):
+        expected, lost = node.having(State.EXPECTED), node.having(State.LOST)
+        awaits_a_start = bool(expected) or not node.memberships[0].members
+        if not (awaits_a_start or lost or node.having(State.RUNNING)):
             return True
         limit_s = PEER_TIMEOUT_S if awaits_a_start else self.rejoin_timeout_s
         if now - self._idle_since > limit_s:
-            awaited = roster.name_awaited(expected + lost, now) or "a first worker"
+            awaited = node.memberships[0].name_awaited(expected + lost, now) or "a first worker"
             raise FleetError(
                 f"the server waited {limit_s:g} s for {awaited} and gives up. A worker that is "
                 "killed or never starts cannot call fleet.stop_worker(): see its log."

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from fleetps.errors import ConfigurationError
-from fleetps.wire import variables
-from fleetps.wire.endpoint import Endpoint
+from fleetps.transport.endpoint import Endpoint
+from fleetps.util import env
 
 _DEFAULT_MEMORY_SHARE = 0.8
 
@@ -22,36 +22,36 @@ def parse_bytes(text: str, source: str) -> int:
 
 
 def _default_memory() -> int:
-    if text := variables.text("FLEETPS_MAX_MEMORY"):
+    if text := env.text("FLEETPS_MAX_MEMORY"):
         return parse_bytes(text, "FLEETPS_MAX_MEMORY")
     return int(_DEFAULT_MEMORY_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
 
 
 def _default_folder() -> Path | None:
-    return Path(text) if (text := variables.text("FLEETPS_CHECKPOINT_DIR")) else None
+    return Path(text) if (text := env.text("FLEETPS_CHECKPOINT_DIR")) else None
 
 
 def _default_metrics() -> Endpoint | None:
-    text = variables.text("FLEETPS_METRICS")
+    text = env.text("FLEETPS_METRICS")
     return Endpoint.parse(text, "FLEETPS_METRICS", any_port=True) if text else None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Options:
-    device: str = field(default_factory=lambda: variables.text("FLEETPS_DEVICE") or "cpu")
+    device: str = field(default_factory=lambda: env.text("FLEETPS_DEVICE") or "cpu")
     max_memory_bytes: int = field(default_factory=_default_memory)
-    insecure: bool = field(default_factory=lambda: variables.is_on("FLEETPS_INSECURE"))
+    insecure: bool = field(default_factory=lambda: env.is_on("FLEETPS_INSECURE"))
     folder: Path | None = field(default_factory=_default_folder)  # Checkpoints stay under it.
-    any_path: bool = False  # With no folder: whether workers may name any path, or none.
+    any_path: bool = False  # Without a folder, this lets workers name any path instead of none.
     restore: Path | None = None
     save_every_s: float | None = None
     keep: int = 3
-    lets_lookups_pass: bool = True
+    lets_lookups_bypass: bool = True
     metrics: Endpoint | None = field(default_factory=_default_metrics)
 
     @classmethod
     def of_a_job(cls, index: int, restore: Path | None = None) -> "Options":
-        """For a server that runs as the job's own user."""
+        """The options of a server that a job starts for itself, under the job's own user."""
         metrics = _default_metrics()
         if metrics and metrics.port:  # The job's servers share its environment.
             metrics = Endpoint.parse(f"{metrics.host}:{metrics.port + index}", "FLEETPS_METRICS")

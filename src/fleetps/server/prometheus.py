@@ -5,9 +5,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from fleetps.errors import ConfigurationError
-from fleetps.server.traffic import BOUNDS_S
-from fleetps.wire.codec import Message
-from fleetps.wire.endpoint import Endpoint
+from fleetps.server.status import BOUNDS_S, Fields
+from fleetps.transport.endpoint import Endpoint
 
 # Each gauge's name, its field of the status, and what it means.
 _OF_SERVER = [
@@ -33,7 +32,7 @@ _OF_WORKER = [
 class Exporter:
     """The server's thread replaces `status`, and never changes one in place."""
 
-    def __init__(self, bind: Endpoint, status: Message) -> None:
+    def __init__(self, bind: Endpoint, status: Fields) -> None:
         try:
             import prometheus_client
         except ImportError:

@@ -1,1 +1,1 @@
-"""Models exported for inference: the weights alone, for one process with no server."""
+"""Loads an exported model into a process that has no job and no server."""

@@ -2,12 +2,12 @@
 
 from torch import Tensor, nn
 
+from fleetps.embedding.named import table_modules
 from fleetps.errors import CheckpointError
-from fleetps.worker.embedding import table_modules
 
 
 def weights_of(model: nn.Module) -> dict[str, tuple[str, Tensor]]:
-    """Each with its own `state_dict` key. A compiled model counts as the plain one."""
+    """Each weight comes with its `state_dict` key. A compiled model counts as the plain one."""
     placeholders, weights = {id(module.placeholder) for module in table_modules(model)}, {}
     for key, value in model.state_dict(keep_vars=True).items():
         if not isinstance(value, Tensor) or value.is_sparse:

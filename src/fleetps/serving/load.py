@@ -8,15 +8,13 @@ import safetensors.torch
 from torch import Tensor, nn
 from torch.utils import swap_tensors
 
-from fleetps.common import storage
+from fleetps.embedding.named import table_modules
 from fleetps.errors import CheckpointError, CheckpointMismatchError, ConfigurationError
-from fleetps.serving.format import MODEL, WEIGHTS
+from fleetps.formats.export import EXPORT, WEIGHTS, ExportManifest, TableFile
+from fleetps.formats.folder import check_files, damaged, data_folder, os_error
+from fleetps.formats.matching import Unmatched
 from fleetps.serving.keys import weights_of
 from fleetps.serving.mapped_table import MappedTable
-from fleetps.serving.table_file import TableFile
-from fleetps.wire.codec import Message
-from fleetps.worker.embedding import table_modules
-from fleetps.worker.matching import Unmatched
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -73,11 +71,11 @@ def _map(target: Tensor, saved: Tensor) -> None:
 def _open_latest(folder: Path, verify: bool) -> tuple[dict[str, Tensor], dict[str, TableFile]]:
     """A trainer may export again meanwhile, which removes the files of the last export."""
     for _ in range(_TRIES):
-        saved = MODEL.read(folder)
+        saved = EXPORT.read(folder)
         try:
             return _open(folder, saved, verify)
         except CheckpointError:
-            if MODEL.read(folder)["id"] == saved["id"]:
+            if EXPORT.read(folder).id == saved.id:
                 raise
     raise CheckpointError(
         f"{folder} was replaced {_TRIES} times while it was read. Export less often."
@@ -85,18 +83,18 @@ def _open_latest(folder: Path, verify: bool) -> tuple[dict[str, Tensor], dict[st
 
 
 def _open(
-    folder: Path, saved: Message, verify: bool
+    folder: Path, saved: ExportManifest, verify: bool
 ) -> tuple[dict[str, Tensor], dict[str, TableFile]]:
-    data = storage.data_folder(folder, saved["id"])
+    data = data_folder(folder, saved.id)
     try:
-        storage.check_files(folder, saved, verify)
+        check_files(folder, saved.id, saved.files, verify)
         weights = safetensors.torch.load_file(data / WEIGHTS)
     except (safetensors.SafetensorError, RuntimeError) as error:
-        raise storage.damaged(data / WEIGHTS, f"cannot be read as safetensors ({error})") from None
+        raise damaged(data / WEIGHTS, f"cannot be read as safetensors ({error})") from None
     except OSError as error:
-        raise storage.os_error(error) from None
-    tables = saved["tables"].items()
-    return weights, {name: TableFile(data / t["file"], t["rows"], t["dim"]) for name, t in tables}
+        raise os_error(error) from None
+    tables = saved.tables.items()
+    return weights, {name: TableFile(data / t.file, t.rows, t.dim) for name, t in tables}
 
 
 def _shapes(tensors: dict[str, Tensor], dims: dict[str, int]) -> dict[str, str]:

@@ -1,36 +1,28 @@
-"""A table whose rows lie in an exported file. Lookups take it for a local one."""
+"""A table whose rows lie in an exported file. Users' pickles name `MappedTable` by this path."""
 
 from collections.abc import Iterator
-from types import SimpleNamespace
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fleetps.serving.table_file import TableFile
-from fleetps.worker.job import Job
-from fleetps.worker.table import Table, exported_error
-
-# All that a lookup asks of a job.
-_NO_JOB = cast(Job, SimpleNamespace(is_server=False, server_num=1, windows=(), recomputes=False))
+from fleetps.embedding.source import RowSource, exported_error
+from fleetps.embedding.table import Table
+from fleetps.formats.export import TableFile
 
 
-class MappedTable(Table):
-    is_local = is_exported = True
+class MappedRows(RowSource):
+    is_exported = True
 
-    def __init__(self, key: str, file: TableFile, like: Tensor) -> None:
-        placeholder = nn.Parameter(like.detach().clone(), requires_grad=False)
-        super().__init__(key, {"dim": file.values.shape[1]}, placeholder)
-        self._file, self.joined = file, _NO_JOB
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return MappedTable, (self.key, self._file, self.placeholder.detach())
+    def __init__(self, label: str, file: TableFile) -> None:
+        super().__init__(file.values.shape[1])
+        self._label, self._file = label, file
 
     def read(self, ids: Tensor, column: int, out: Tensor) -> None:
         self._file.read(ids.numpy(), out.numpy())
 
     def write(self, ids: Tensor, column: int, values: Tensor) -> None:
-        raise exported_error(self)
+        raise exported_error(self._label)
 
     def num_rows(self) -> int:
         return len(self._file.ids)
@@ -38,8 +30,15 @@ class MappedTable(Table):
     def scan(self, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
         file = self._file
         for first in range(0, len(file.ids), max_rows):
-            piece = slice(first, first + max_rows)
-            yield (
-                torch.tensor(file.ids[piece]),
-                torch.from_numpy(file.values[file.positions[piece]]),
-            )
+            ids, positions = (each[first : first + max_rows] for each in (file.ids, file.positions))
+            yield torch.tensor(ids), torch.from_numpy(file.values[positions])
+
+
+class MappedTable(Table):
+    def __init__(self, key: str, file: TableFile, like: Tensor) -> None:
+        placeholder = nn.Parameter(like.detach().clone(), requires_grad=False)
+        super().__init__(key, key, MappedRows(key, file), placeholder)
+        self._file = file
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return MappedTable, (self.key, self._file, self.placeholder.detach())

@@ -1,1 +1,1 @@
-"""The training side: the distributed optimizer, embeddings, prefetching and the client."""
+"""Earlier paths of the names that users' pickles hold. fleetps itself imports none of them."""

@@ -1,37 +1,3 @@
-"""Notices `load_state_dict` on dense parameters.
+from fleetps.dense.loads import note_load
 
-Other edits are found by comparing values, and only what differs is sent. A load must replace all:
-a loaded value may equal this worker's copy while the servers' has moved on.
-"""
-
-import weakref
-from typing import Any
-
-from torch import nn
-from torch.utils.hooks import RemovableHandle
-
-from fleetps.errors import ConfigurationError
-from fleetps.worker.dense import DenseGroup
-
-# By `id` of parameter. The hook holds no group itself, so a hooked module can still be pickled.
-_groups: "weakref.WeakValueDictionary[int, DenseGroup]" = weakref.WeakValueDictionary()
-
-
-def watch(groups: list[DenseGroup], owners: dict[int, list[nn.Module]]) -> list[RemovableHandle]:
-    modules: dict[int, nn.Module] = {}
-    for group in groups:
-        for parameter in group.parameters:
-            _groups[id(parameter)] = group
-            modules |= {id(module): module for module in owners[id(parameter)]}
-    return [module.register_load_state_dict_pre_hook(_note) for module in modules.values()]
-
-
-def _note(module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
-    for name, parameter in module._parameters.items():
-        if prefix + name in state and (group := _groups.get(id(parameter))):
-            if metadata.get("assign_to_params_buffers"):
-                raise ConfigurationError(
-                    f"assign=True would replace {prefix + name!r}, and its distributed optimizer "
-                    "would go on training the old one. Load with assign=False."
-                )
-            group.loaded.add(id(parameter))
+_note = note_load

@@ -5,19 +5,20 @@ import re
 import shutil
 from pathlib import Path
 
-from fleetps.common import storage
 from fleetps.errors import CheckpointError
+from fleetps.formats.folder import MANIFEST
+from fleetps.protocol.messages import Folder
+from fleetps.protocol.placement import ShardId
 from fleetps.server.options import Options
 
-Place = tuple[int, int]
 
-
-def resolve(options: Options, path: str, workers_folder: str) -> Path:
-    """The folder that a worker means by `path`, if this server may use it."""
-    if "\0" in path + workers_folder or not path:
+def resolve(options: Options, asked: Folder) -> Path:
+    """The folder that a worker means, if this server may use it."""
+    path = asked.path
+    if "\0" in path + asked.cwd or not path:
         raise CheckpointError(f"{path!r} is no folder's name. Pass a path.")
     if options.folder is None and options.any_path:
-        return Path(os.path.realpath(Path(workers_folder, path)))
+        return Path(os.path.realpath(Path(asked.cwd, path)))
     if options.folder is None:
         raise CheckpointError(
             f"this server was given no folder for checkpoints, so it refuses {path}. Start it "
@@ -32,29 +33,29 @@ def resolve(options: Options, path: str, workers_folder: str) -> Path:
     return folder
 
 
-def own_folder(root: Path, place: Place) -> Path:
-    return root / f"server-{place[0]}-of-{place[1]}"
+def own_folder(root: Path, shard: ShardId) -> Path:
+    return root / f"server-{shard.number}-of-{shard.total}"
 
 
 def own_folders(root: Path) -> list[Path]:
-    """Those of any server that have a whole save in them."""
+    """The folders of own saves, of any shard, that hold a whole save."""
     found = (p for p in root.glob("server-*") if re.fullmatch(r"server-\d+-of-\d+", p.name))
     return sorted(folder for folder in found if own_saves(folder))
 
 
 def own_saves(folder: Path) -> list[Path]:
-    """The whole ones, oldest first."""
-    return [save for save in _numbered(folder) if (save / storage.MANIFEST).is_file()]
+    """The whole saves in one shard's folder, oldest first."""
+    return [save for save in _numbered(folder) if (save / MANIFEST).is_file()]
 
 
-def saves_of(root: Path, place: Place) -> list[Path]:
-    if saves := own_saves(own_folder(root, place)):
+def saves_of(root: Path, shard: ShardId) -> list[Path]:
+    if saves := own_saves(own_folder(root, shard)):
         return saves
-    if others := [f.name for f in own_folders(root) if not f.name.endswith(f"-of-{place[1]}")]:
+    if others := [f.name for f in own_folders(root) if not f.name.endswith(f"-of-{shard.total}")]:
         raise CheckpointError(
-            f"{root} has the saves of {others[0]}, but this is server {place[0]} of {place[1]}. A "
-            "server's own saves load only in the same place: keep the number of servers, or move "
-            "them away. What save_persistables wrote loads on any number."
+            f"{root} has the saves of {others[0]}, but this is server {shard.number} of "
+            f"{shard.total}. A server's own saves load only in the same place: keep the number of "
+            "servers, or move them away. What save_persistables wrote loads on any number."
         )
     return []
 
@@ -67,7 +68,7 @@ def keep_last(folder: Path, count: int) -> None:
     kept = own_saves(folder)[-count:]
     for save in _numbered(folder):
         if save not in kept:
-            (save / storage.MANIFEST).unlink(missing_ok=True)  # First, so that no part looks whole.
+            (save / MANIFEST).unlink(missing_ok=True)  # It goes first, so no rest looks whole.
             shutil.rmtree(save, ignore_errors=True)
 
 

@@ -1,189 +1,247 @@
-"""The steps of a save and of a load. One worker leads, and sends each step to every server.
+"""The stages of a save and of a load. One worker leads, and sends each stage to the shards.
 
-op        fields                         what it does
-claim     path, cwd; id to save, or      Server 0 lets one worker go on at a time. It makes the
-          loaded and is_past_start       folder, or returns what the checkpoint holds.
-check     path, cwd, id, plan            Reads all that a load needs, and changes nothing.
-hold      for_load                       Holds pushes back, and returns `seqs`.
-save      path, cwd, id, cut             Writes this server's shard, and returns its `part`.
-commit    parts, names, extras           Server 0 writes the manifest.
-load      cut                            Replaces the tables.
-release   has_loaded, extras             Ends it, whatever became of it.
-extras                                   Returns the first worker's state, as last saved.
+A save is `ClaimSave`, `Hold`, `Save`, `Commit` and `Release`. A load is `ClaimLoad`, `Check`,
+`Hold`, `Load` and `Release`. The claims and the commit go to the coordinator alone, which lets one
+transfer go on at a time. The worker repeats `Hold` until all shards stand at one point of the job,
+which is called the cut.
 """
 
+from collections.abc import Callable
 from concurrent.futures import Executor
 from pathlib import Path
+from typing import Any
 
-from fleetps.common import storage
+import msgspec
+
+from fleetps.coordinator.conditions import Call
+from fleetps.coordinator.load_history import LoadHistory
+from fleetps.coordinator.membership import State
+from fleetps.coordinator.registry import ModelRegistry
 from fleetps.errors import CheckpointError
-from fleetps.server.checkpoints import folders, loading, manifest, saving, tasks
-from fleetps.server.checkpoints.gate import Gate, Process
-from fleetps.server.checkpoints.gauge import Gauge
-from fleetps.server.checkpoints.history import History
+from fleetps.formats import checkpoint, folder
+from fleetps.formats.checkpoint import CHECKPOINT, Checkpoint
+from fleetps.protocol import messages as m
+from fleetps.protocol.placement import COORDINATOR
+from fleetps.server.checkpoints import folders, saving, tasks
+from fleetps.server.checkpoints.fence import Phase, WriteFence
+from fleetps.server.checkpoints.loading import Loader
 from fleetps.server.checkpoints.tasks import Task
-from fleetps.server.declarations import Declarations
 from fleetps.server.options import Options
-from fleetps.wire.codec import Message
+from fleetps.server.session import Sessions
+from fleetps.server.waiting import ParkedRequests
+from fleetps.storage.shard import Shard
 
-ITSELF: Process = (-1, b"")  # The owner of a server's own saves, and of its restoring.
-_SUMMARY = ("id", "declarations", "sparse")
+_CATCH_UP_S = 0.5  # A `Hold` waits this long for missing requests, and then says where it stands.
 
 
 class Transfers:
     def __init__(
-        self, declarations: Declarations, gate: Gate, options: Options, files: Executor
+        self,
+        shard: Shard,
+        registry: ModelRegistry,
+        sessions: Sessions,
+        waits: ParkedRequests,
+        options: Options,
+        files: Executor,
     ) -> None:
-        self.declarations, self.gate, self.files = declarations, gate, files
-        self.history, self.gauge = History(declarations.roster), Gauge()
-        self.owner: Process | None = None
-        self.failure: CheckpointError | None = None  # The tables are half loaded.
-        self._tables, self._roster = declarations.tables, declarations.roster
-        self._options = options
-        self._loader: loading.Loader | None = None
-        self._saving: tuple[Path, str] | None = None  # On server 0, until it is committed.
-        self._loading_id = ""
+        self.shard, self.registry, self.sessions = shard, registry, sessions
+        self.options, self.files = options, files
+        self.fence, self.history = WriteFence(registry), LoadHistory()
+        self.progress = tasks.TransferProgress()
+        self.now = 0.0  # The runner keeps it up to date.
+        self._waits, self._membership = waits, registry.membership
+        self._loader: Loader | None = None
+        self._unfinished_save: Path | None = None  # The coordinator has it until the commit.
+        self._stages: dict[type, Callable[[Any, m.Process], Task[m.Reply]]] = {
+            m.ClaimSave: self._claim_save,
+            m.ClaimLoad: self._claim_load,
+            m.Check: self._check,
+            m.Hold: self._hold,
+            m.Save: self._save,
+            m.Commit: self._commit,
+            m.Load: self._load,
+            m.Release: self._release,
+        }
 
-    def acquire(self, process: Process) -> Task[None]:
-        while self.owner not in (None, process):
-            yield tasks.LATER
-        self.owner, self.declarations.is_paused = process, True
+    def start(self, call: Call[Any]) -> Task[m.Reply]:
+        return self._stages[type(call.request)](call.request, call.process)
 
     def abandon(self) -> None:
-        self.owner, self.declarations.is_paused = None, False
-        self._loader, self._saving, self.gauge = None, None, Gauge()
-        self.gate.open()
+        self._loader = self._unfinished_save = None
+        self.progress.begin("a save or a load")
+        self.fence.enter(Phase.IDLE)
 
-    def claim(self, request: Message, process: Process) -> Task[Message]:
-        folder = self._folder(request)
-        if self._tables.place[0] != 0:
-            return {}
-        yield from self.acquire(process)
-        while any(each.is_being_set for each in self.declarations.values()):
-            yield tasks.LATER
-        if "id" in request:
-            self._saving = folder, request["id"]
-            yield from tasks.call(self.files, manifest.CHECKPOINT.prepare, *self._saving)
-            return {"folder": str(folder)}
-        saved = yield from tasks.call(self.files, self._read_whole, folder)
-        extras = yield from tasks.call(self.files, loading.read_extras, folder, saved)
-        self._loading_id = saved["id"]
-        is_done = self.history.is_done(saved, request)
-        summary = {field: saved[field] for field in _SUMMARY} | {"era": self._tables.era}
-        summary["has_moved_on"] = self._tables.updates != saved["updates"]
-        return summary | {"folder": str(folder), "extras": extras, "is_done": is_done}
+    def write_shard(self, root: Path, save_id: str) -> Task[Checkpoint]:
+        """Freezes the tables and writes them. Returns the shard's part of the manifest."""
+        self.fence.enter(Phase.FROZEN)
+        self.progress.begin(f"the save to {root}")
+        part = saving.describe(self.shard, self.registry, save_id)
+        part.loads = self.history.loads
+        for worker, session in self.sessions.items():
+            seq, parked = session.reached, self._waits.parked.get(worker)
+            if parked and not parked.condition.has_applied:
+                seq = min(seq, parked.call.seq - 1)
+            member = self._membership.find(session.process)
+            runs = member is not None and member.state in (State.RUNNING, State.LOST)
+            part.workers.append(checkpoint.SavedWorker(worker, session.process[1].hex(), seq, runs))
+        yield from saving.write_pieces(self.shard, part, root, self.files, self.progress)
+        return part
 
-    def check(self, request: Message, process: Process) -> Task[Message]:
-        yield from self._take_up(process)
-        folder = self._folder(request)
-        data = storage.data_folder(folder, request["id"])
-        if self._tables.place[0] and not (yield from tasks.call(self.files, data.is_dir)):
-            raise CheckpointError(
-                f"server {self._tables.place[0]} does not see {data}. If it is there for server 0: "
-                "servers on several machines need a shared folder, at the same path on each."
-            )
-        saved = yield from tasks.call(self.files, self._read_whole, folder)
-        if saved["id"] != request["id"]:
-            raise CheckpointError(f"{folder} was saved to while it was read. Load it again.")
-        loader = loading.Loader(self.declarations, folder, saved, request["plan"])
-        self.gauge = Gauge(f"the check of {folder}")
-        yield from loader.check(self.files, self.gauge)
-        self._loader = loader
-        return {}
-
-    def hold(self, request: Message, process: Process) -> Task[Message]:
-        if request["for_load"]:
-            self._require(process, self._loader)
-        yield from self._take_up(process)
-        return {"seqs": self.gate.close()}
-
-    def save(self, request: Message, process: Process) -> Task[Message]:
-        self._require(process, self.gate.is_closed)
+    def install(self, loader: Loader) -> Task[None]:
+        self.progress.begin(f"the load of {loader.root}")
         try:
-            yield from self.gate.catch_up(request["cut"])
-            part = yield from self.write_shard(self._folder(request), request["id"])
-        finally:
-            self.gate.open()
-        return {"part": part}
-
-    def write_shard(self, folder: Path, checkpoint_id: str) -> Task[Message]:
-        self.gauge = Gauge(f"the save to {folder}")
-        data = storage.data_folder(folder, checkpoint_id)
-        head: Message = {"workers": self.gate.applied(), "loads": self.history.dump()}
-        head |= {"run": self._roster.run, "servers": self._tables.place[1], "only": None}
-        part = yield from saving.write_shard(self.declarations, data, self.files, self.gauge)
-        return head | part
-
-    def commit(self, request: Message, process: Process) -> Task[Message]:
-        if self._tables.place[0] == 0:
-            self._require(process, self._saving)
-            assert self._saving is not None
-            (folder, checkpoint_id), parts = self._saving, request["parts"]
-            for parameters in parts[0]["declarations"].values():
-                for parameter in parameters:
-                    parameter["name"] = request["names"].get(parameter["place"], parameter["name"])
-            head, extras = {"id": checkpoint_id}, dict(request["extras"])
-            yield from tasks.call(self.files, saving.commit, folder, head, parts, extras)
-            self.declarations.extras, self._saving = extras, None
-        return {}
-
-    def load(self, request: Message, process: Process) -> Task[Message]:
-        self._require(process, self.gate.is_closed and self._loader)
-        assert self._loader is not None
-        yield from self.gate.catch_up(request["cut"])
-        self.history.note_cut()
-        yield from self.install(self._loader)
-        return {"era": self._tables.era}
-
-    def install(self, loader: loading.Loader) -> Task[None]:
-        self.gate.stops_reads, self.gauge = True, Gauge(f"the load of {loader.folder}")
-        try:
-            yield from loader.install(self.files, self.gauge)
+            yield from loader.install(self.files, self.progress)
         except Exception as error:
-            self.failure = CheckpointError(
-                f"{loader.folder} passed its check, and then failed to load: {error} This server's "
+            failure = CheckpointError(
+                f"{loader.root} passed its check, and then failed to load: {error} This server's "
                 "tables are half loaded, so it serves no more. Restart it."
             )
-            raise self.failure from None
+            self.fence.fail(failure)
+            raise failure from None
+
+    def _claim(self, asked: m.Folder, process: m.Process) -> Task[Path]:
+        root = folders.resolve(self.options, asked)
+        yield from self.fence.claim(process)
+        while any(entry.is_being_set for entry in self.registry.entries.values()):
+            yield tasks.LATER
+        return root
+
+    def _claim_save(self, claim: m.ClaimSave, process: m.Process) -> Task[m.Reply]:
+        self._unfinished_save = root = yield from self._claim(claim.folder, process)
+        yield from tasks.call(self.files, CHECKPOINT.prepare, root, claim.id)
+        return m.Reply()
+
+    def _claim_load(self, claim: m.ClaimLoad, process: m.Process) -> Task[m.Reply]:
+        root = yield from self._claim(claim.folder, process)
+        saved = yield from tasks.call(self.files, _read_whole, root)
+        state = yield from tasks.call(self.files, checkpoint.read_worker_state, root, saved)
+        run, last_change = self._membership.run, self.sessions[process[0]].last_change
+        return m.Contents(
+            str(root),
+            saved.id,
+            saved.declarations,
+            {key: table.spec for key, table in saved.sparse.items()},
+            state,
+            is_loaded=self.history.is_repeat(saved, run, claim, process, last_change),
+            has_moved_on=self.shard.counts.updates != saved.updates,
+        )
+
+    def _check(self, check: m.Check, process: m.Process) -> Task[m.Reply]:
+        """Reads all that the load needs, and changes nothing."""
+        yield from self._follow_claim(process)
+        root = folders.resolve(self.options, check.folder)
+        data, is_coordinator = folder.data_folder(root, check.id), self._is_coordinator
+        if not (is_coordinator or (yield from tasks.call(self.files, data.is_dir))):
+            raise CheckpointError(
+                f"server {self.shard.memory.server} does not see {data}. If it is there for server "
+                "0: servers on several machines need a shared folder, at the same path on each."
+            )
+        saved = yield from tasks.call(self.files, _read_whole, root)
+        if saved.id != check.id:
+            raise CheckpointError(f"{root} was saved to while it was read. Load it again.")
+        loader = Loader(self.shard, self.registry, root, saved, check.plan)
+        self.progress.begin(f"the check of {root}")
+        yield from loader.check(self.files, self.progress)
+        self._loader = loader
+        return m.Reply()
+
+    def _hold(self, hold: m.Hold, process: m.Process) -> Task[m.Reply]:
+        if hold.is_load or hold.cut:
+            self._require(process, self._loader if hold.is_load else self.fence.holds_writes)
+        yield from self._follow_claim(process)
+        self.fence.enter(Phase.HOLDING)
+        self.fence.cut = {mark.process: mark.written for mark in hold.cut}
+        deadline = self.now + _CATCH_UP_S
+        yield None  # The dispatcher now runs the requests within the cut that have come already.
+        while self.now < deadline and any(map(self._is_behind, hold.cut)):
+            yield tasks.LATER
+        return m.Marks(
+            [
+                m.Mark(s.process, s.written, s.reached, self._may_send(s.process))
+                for s in self.sessions.values()
+            ]
+        )
+
+    def _is_behind(self, mark: m.Mark) -> bool:
+        session = self.sessions.get(mark.process[0])
+        reached = session.reached if session and session.process == mark.process else 0
+        return mark.is_running and reached < mark.written
+
+    def _may_send(self, process: m.Process) -> bool:
+        return self._membership.runs(process) or self._membership.may_resume(process[0])
+
+    def _save(self, save: m.Save, process: m.Process) -> Task[m.Reply]:
+        self._require(process, self.fence.phase is Phase.HOLDING)
+        try:
+            part = yield from self.write_shard(folders.resolve(self.options, save.folder), save.id)
         finally:
-            self.gate.open()
+            self.fence.enter(Phase.CLAIMED)
+        return m.Saved(msgspec.msgpack.encode(part))
 
-    def release(self, request: Message, process: Process) -> Task[Message]:
-        if self.owner == process:
-            if request["has_loaded"] and self._tables.place[0] == 0:
-                self.history.note(self._loading_id, process[1])
-                if request["extras"] is not None:  # In the terms of the model that has loaded it.
-                    self.declarations.extras = dict(request["extras"])
-            try:
-                if self._saving:
-                    self.gate.open()
-                    yield from tasks.call(self.files, manifest.CHECKPOINT.tidy, self._saving[0])
-            finally:
-                self.abandon()
-        return {}
+    def _commit(self, commit: m.Commit, process: m.Process) -> Task[m.Reply]:
+        self._require(process, self._unfinished_save)
+        parts = [msgspec.msgpack.decode(part, type=Checkpoint) for part in commit.parts]
+        for parameters in parts[0].declarations.values():
+            parameters[:] = [
+                msgspec.structs.replace(p, name=commit.names.get(p.place, p.name))
+                for p in parameters
+            ]
+        root, state = self._unfinished_save, commit.worker_state
+        yield from tasks.call(self.files, saving.commit, root, parts, state)
+        self.registry.worker_state, self._unfinished_save = state, None
+        return m.Reply()
 
-    def _take_up(self, process: Process) -> Task[None]:
-        """The other servers follow server 0's choice. The last leader may be about to let go."""
-        if self._tables.place[0] == 0:
+    def _load(self, load: m.Load, process: m.Process) -> Task[m.Reply]:
+        self._require(process, self.fence.phase is Phase.HOLDING and self._loader)
+        assert self._loader is not None
+        self.history.begin({session.process: session.reached for session in self.sessions.values()})
+        self.fence.enter(Phase.FROZEN)
+        self.fence.enter(Phase.LOADING)
+        yield from self.install(self._loader)
+        self.fence.enter(Phase.CLAIMED)
+        return m.Reply()
+
+    def _release(self, release: m.Release, process: m.Process) -> Task[m.Reply]:
+        """Ends the transfer, whatever became of it."""
+        if self.fence.owner != process:
+            return m.Reply()
+        if release.has_loaded and self._loader:
+            load = checkpoint.SavedLoad(self._membership.run, self._loader.saved.id)
+            self.history.complete(load, process)
+            if release.worker_state is not None:  # It is in the terms of the model that loaded it.
+                self.registry.worker_state = release.worker_state
+        try:
+            if self._unfinished_save:
+                self.fence.enter(Phase.CLAIMED)
+                yield from tasks.call(self.files, CHECKPOINT.tidy, self._unfinished_save)
+        finally:
+            self.abandon()
+        return m.Reply()
+
+    @property
+    def _is_coordinator(self) -> bool:
+        return self.shard.id.number == COORDINATOR
+
+    def _follow_claim(self, process: m.Process) -> Task[None]:
+        """Other shards accept the coordinator's choice, once their last owner has let go."""
+        if self._is_coordinator:
             self._require(process, True)
-        yield from self.acquire(process)
+        yield from self.fence.claim(process)
 
-    def _require(self, process: Process, is_prepared: object) -> None:
-        if self.owner != process or not is_prepared:
+    def _require(self, process: m.Process, is_prepared: object) -> None:
+        if self.fence.owner != process or not is_prepared:
             raise CheckpointError(
                 f"this server gave the save or load up, since worker {process[0]} was cut off from "
                 "it, or it was restarted. Make the call again."
             )
 
-    def _folder(self, request: Message) -> Path:
-        return folders.resolve(self._options, request["path"], request["cwd"])
 
-    def _read_whole(self, folder: Path) -> Message:
-        saved = manifest.CHECKPOINT.read(folder)
-        if saved["only"] is not None and saved["servers"] > 1:
-            raise CheckpointError(
-                f"{folder} is the own save of server {saved['only']} of {saved['servers']}, and "
-                "has only its shard. Start that server with --restore, or load what "
-                "save_persistables wrote."
-            )
-        return saved | {"only": None}
+def _read_whole(root: Path) -> Checkpoint:
+    saved = CHECKPOINT.read(root)
+    if saved.only is not None and saved.servers > 1:
+        raise CheckpointError(
+            f"{root} is the own save of server {saved.only} of {saved.servers}, and has only its "
+            "shard. Start that server with --restore, or load what save_persistables wrote."
+        )
+    saved.only = None
+    return saved

@@ -1,0 +1,315 @@
+"""Sends a worker's requests to shards, and waits for their replies within a deadline."""
+
+import contextlib
+import logging
+import os
+import threading
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Generic, TypeVar, cast
+
+from fleetps.client.channel import Channel, Transport
+from fleetps.errors import FleetError, ServerUnavailableError
+from fleetps.protocol import messages as m
+from fleetps.protocol.limits import MAX_OPEN_REQUESTS
+from fleetps.protocol.placement import Placement
+from fleetps.transport.codec import MalformedMessageError
+from fleetps.util import signals
+
+log = logging.getLogger(__name__)
+
+R = TypeVar("R", bound=m.Reply)
+
+KEEP_ALIVE_INTERVAL_S = 1.0
+_FIRST_PROBE_S = 0.1
+_SLEEP_S = 0.1  # Ctrl-C can go unnoticed for this long.
+_STALLED_S = 3 * KEEP_ALIVE_INTERVAL_S
+_FAREWELL_S = 0.2
+# A long wait is logged after the first of these times, and then at intervals of the second.
+_LOG_S, _TRANSFER_LOG_S = (15.0, 60.0), (5.0, 5.0)
+
+
+def helper_process_error() -> FleetError:
+    return FleetError(
+        "a forked process or a DataLoader's worker cannot use its parent's servers. Yield ids from "
+        "the dataset, and look them up in the training process."
+    )
+
+
+def stopped_error() -> FleetError:
+    return FleetError(
+        "fleet.stop_worker() has ended this worker's part in the job. Train, evaluate and export "
+        "before it, or call fleet.init() and build the model and optimizer again."
+    )
+
+
+@dataclass(slots=True)
+class Ticket(Generic[m.R_co]):
+    """A request on its way to some shards."""
+
+    seq: int
+    kind: type[m.Request[Any]]
+    shards: list[int]
+    responses: dict[int, m.Response] = field(default_factory=dict)  # By shard, as they arrive.
+    replies: list[m.R_co] | None = None  # `wait` sets it, in the order of `shards`.
+
+    @property
+    def is_answered(self) -> bool:
+        return len(self.responses) == len(self.shards)
+
+
+@dataclass(slots=True)
+class _Wait:
+    timeout_s: float
+    started_at: float
+    probe_at: float
+    log_at: float
+
+
+class Client:
+    """Any thread may call, but a forked child may not.
+
+    The lock covers the sockets and the channels, and nobody holds it while waiting. One waiting
+    thread sleeps on the sockets, and the others sleep until it has received something.
+    """
+
+    def __init__(
+        self,
+        transport: Transport,
+        placement: Placement,
+        worker: int,
+        span: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
+    ) -> None:
+        self.placement, self.endpoints, self.now = placement, transport.endpoints, transport.now
+        self.failure: FleetError | None = None  # Once it is set, every call raises it at once.
+        self.is_closed = False
+        # The thread that runs the exit hooks. Any other is a daemon then, and ends quietly.
+        self.exiting_thread: int | None = None
+        self.seq = 0  # That of the last request.
+        self._transport, self._worker, self._span = transport, worker, span
+        process, shards = (worker, os.urandom(8)), range(placement.shard_count)
+        self._channels = [Channel(transport, placement, shard, process) for shard in shards]
+        self._pid = os.getpid()
+        self._lock = threading.Lock()
+        self._news = threading.Condition(self._lock)
+        self._is_polling, self._followers = False, 0
+        self._open: dict[int, Ticket[Any]] = {}
+        self._kept_alive_at = -1  # The seq at the last call of `keep_alive`.
+
+    @property
+    def in_own_process(self) -> bool:
+        return os.getpid() == self._pid
+
+    def check(self) -> None:
+        """Raises if the client cannot be used."""
+        if not self.in_own_process:
+            raise helper_process_error()
+        if self.exiting_thread and self.exiting_thread != threading.get_ident():
+            raise SystemExit
+        if self.failure:
+            raise type(self.failure)(*self.failure.args)
+
+    def submit(self, parts: Mapping[int, m.Request[R]], is_rounded: bool = False) -> Ticket[R]:
+        """Sends each shard its part, without waiting. The arrays are free again on return."""
+        self.check()
+        with self._span("fleetps::send"), signals.critical, self._lock:
+            self.check()  # Another thread may have closed the client meanwhile.
+            return self._submit(parts, is_rounded)
+
+    def wait(self, ticket: Ticket[R], timeout_s: float) -> list[R]:
+        """Returns the replies, or raises if a shard is silent for `timeout_s`.
+
+        A shard that holds a request back says so, and ends that wait itself.
+        """
+        self.check()
+        if ticket.replies is None:
+            if not ticket.is_answered:
+                with self._span("fleetps::wait"), signals.critical:
+                    self._wait(ticket, timeout_s)
+            replies = [ticket.responses[shard].reply for shard in ticket.shards]
+            for shard, reply in zip(ticket.shards, replies, strict=True):
+                if isinstance(reply, m.Failure):
+                    raise reply.error(self._channels[shard].name)
+            ticket.replies = cast(list[R], replies)
+        return ticket.replies
+
+    def has_answered(self, ticket: Ticket[Any]) -> bool:
+        """Whether `wait` would return at once. It never waits."""
+        self.check()
+        with signals.critical, self._lock:
+            self.check()
+            self._receive_ready(ticket)
+        return ticket.is_answered
+
+    def make_room(self, timeout_s: float) -> None:
+        """Waits if too many requests are unanswered, as when prefetched rows are never read."""
+        if len(self._open) >= MAX_OPEN_REQUESTS // 2:
+            tickets = self._open.copy().values()
+            if oldest := next((t for t in tickets if issubclass(t.kind, m.Exchange)), None):
+                self.wait(oldest, timeout_s)
+
+    def keep_alive(self) -> None:
+        """Probes the shards that have been sent nothing lately. An error awaits the next call."""
+        with self._lock, contextlib.suppress(FleetError):
+            idle = [each for each in self._channels if each.last_seq <= self._kept_alive_at]
+            self._kept_alive_at = self.seq
+            if idle and not (self.failure or self._is_polling):
+                self._receive_ready(None)
+                self._probe(idle)
+
+    def close(self) -> None:
+        """After a failure it still tells the servers that are left, without waiting for them."""
+        with signals.critical, self._lock:
+            has_failed, self.is_closed = self.failure is not None, True
+            if has_failed:
+                self._submit(dict.fromkeys(range(len(self._channels)), m.Leave(True)), False)
+            self.failure = stopped_error()
+            self._wake_others()
+        self._transport.close(_FAREWELL_S if has_failed else 0)
+
+    def _submit(self, parts: Mapping[int, m.Request[R]], is_rounded: bool) -> Ticket[R]:
+        seq, channels = self.seq + 1, self._channels
+        packed = [channels[shard].pack(seq, part, is_rounded) for shard, part in parts.items()]
+        ticket: Ticket[R] = Ticket(seq, m.Request, list(parts))
+        try:
+            self.seq = seq
+            for (shard, part), frames in zip(parts.items(), packed, strict=True):
+                ticket.kind, self._open[seq] = type(part), ticket
+                channels[shard].send(seq, part, frames)
+        except BaseException as error:  # Nothing may follow half a message.
+            self.failure = FleetError(
+                f"a request was cut off by {error!r} while it was sent. Start the worker again."
+            )
+            raise
+        self._wake_others()
+        return ticket
+
+    def _wait(self, ticket: Ticket[Any], timeout_s: float) -> None:
+        wait = None
+        while True:
+            with self._lock:
+                self.check()
+                # It receives before it judges, so a reply counts that came while it was held up.
+                self._receive_ready(ticket)
+                if ticket.is_answered:
+                    return
+                now = self.now()
+                if wait is None:
+                    probe_at = now + min(_FIRST_PROBE_S, timeout_s / 4)
+                    wait = _Wait(timeout_s, now, probe_at, now + _log_times(ticket)[0])
+                quietest, silent_s = self._quietest(ticket, wait, now)
+                if now >= wait.probe_at:
+                    if not self._probe_in_wait(ticket, wait, now):
+                        break
+                    continue  # A send can swallow the signal of a message that has come.
+                sleep_s, is_poller = min(wait.probe_at - now, _SLEEP_S), not self._is_polling
+                if is_poller:
+                    self._is_polling = True
+                else:
+                    self._followers += 1
+                    self._news.wait(sleep_s)
+                    self._followers -= 1
+            if is_poller:
+                try:
+                    self._transport.sleep(sleep_s)
+                finally:
+                    self._is_polling = False
+            signals.deliver(is_stalled=silent_s >= _STALLED_S)
+        error = ServerUnavailableError(
+            f"{quietest.name} did not answer worker {self._worker}'s {ticket.kind.op!r} request "
+            f"within {timeout_s:g} s. {self._transport.why_silent(quietest.server)}"
+        )
+        self.failure = self.failure or error
+        raise error
+
+    def _quietest(self, ticket: Ticket[Any], wait: _Wait, now: float) -> tuple[Channel, float]:
+        """Finds the shard that owes a reply and has been silent longest, and for how long."""
+        owing = (self._channels[shard] for shard in ticket.shards if shard not in ticket.responses)
+        channel = min(owing, key=lambda channel: channel.heard_at)
+        return channel, now - max(channel.heard_at, wait.started_at)
+
+    def _probe_in_wait(self, ticket: Ticket[Any], wait: _Wait, now: float) -> bool:
+        """Probes the shards and logs a long wait. Returns False if it is time to give up."""
+        quietest, silent_s = self._quietest(ticket, wait, now)
+        # If this process was itself stopped, the shard has not been asked for a while.
+        was_stopped = now > wait.probe_at + max(wait.timeout_s / 2, 2 * KEEP_ALIVE_INTERVAL_S)
+        if silent_s >= wait.timeout_s and not was_stopped:
+            return False
+        self._probe(self._channels)
+        waited_s, longest_s = now - wait.started_at, min(KEEP_ALIVE_INTERVAL_S, wait.timeout_s / 4)
+        wait.probe_at = now + min(max(waited_s, _FIRST_PROBE_S), longest_s)
+        if now >= wait.log_at:
+            reason = (
+                silent_s < _STALLED_S and quietest.waiting
+            ) or f"{quietest.name} has not answered"
+            log.warning("worker %d, after %.0f s: %s", self._worker, waited_s, reason)
+            wait.log_at = now + _log_times(ticket)[1]
+        return True
+
+    def _probe(self, channels: list[Channel]) -> None:
+        """Also shows each shard how another has ended a wait that it still holds."""
+        verdicts = [
+            (ticket.seq, verdict)
+            for ticket in self._open.values()
+            for response in ticket.responses.values()
+            if (verdict := _verdict_of(response)) is not None
+        ]
+        for channel in channels:
+            channel.probe(self.seq, next((v for v in verdicts if channel.owes(v[0])), None))
+
+    def _wake_others(self) -> None:
+        """Any use of the sockets may have taken what another thread is sleeping for."""
+        if self._is_polling:
+            self._transport.wake()
+        if self._followers:
+            self._news.notify_all()
+
+    def _receive_ready(self, ticket: Ticket[Any] | None) -> None:
+        """Takes the messages that have come, until `ticket` is answered."""
+        has_received = False
+        try:
+            while not (ticket and ticket.is_answered) and (servers := self._transport.ready()):
+                for server in servers:
+                    self._receive(server)
+                has_received = True
+        except FleetError as error:
+            self.failure = error
+            raise
+        except BaseException as error:
+            self.failure = FleetError(
+                f"a reply was cut off by {error!r} while it was read. Start the worker again."
+            )
+            raise
+        if has_received:
+            self._wake_others()
+
+    def _receive(self, server: int) -> None:
+        """Raises a `FleetError` only if the worker can no longer use the job."""
+        name = f"server {server} at {self.endpoints[server]}"
+        try:
+            message = self._transport.receive(server)
+        except MalformedMessageError as error:
+            raise FleetError(f"from {name}, {error}") from None
+        if isinstance(message, m.Report):
+            if (channel := self._channels[message.shard]).on_report(message, self.seq):
+                channel.heard_at = self.now()
+        elif isinstance(message, m.Response):
+            failure = message.reply.error(name) if isinstance(message.reply, m.Failure) else None
+            if failure and not message.seq:
+                raise failure
+            if message.seq and (channel := self._channels[message.shard]).on_response(message):
+                channel.heard_at, ticket = self.now(), self._open[message.seq]
+                ticket.responses[message.shard] = message
+                if ticket.is_answered:
+                    del self._open[ticket.seq]
+                if failure and not isinstance(failure, ticket.kind.refusals):
+                    raise failure
+
+
+def _verdict_of(response: m.Response) -> m.Verdict | int | None:
+    reply = response.reply
+    return reply.barriers_passed if isinstance(reply, m.Met) and reply.is_late else response.verdict
+
+
+def _log_times(ticket: Ticket[Any]) -> tuple[float, float]:
+    return _TRANSFER_LOG_S if issubclass(ticket.kind, m.Transfer) else _LOG_S

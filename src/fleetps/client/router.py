@@ -1,0 +1,109 @@
+"""Cuts requests into one part for each shard, and sends each part only where it is needed."""
+
+import itertools
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from msgspec.structs import replace
+
+from fleetps.client.client import Client, R, Ticket
+from fleetps.protocol import messages as m
+from fleetps.protocol.placement import COORDINATOR
+from fleetps.protocol.specs import RuleSettings
+from fleetps.transport.codec import Joined
+
+_Part = TypeVar("_Part", m.DensePush, m.RowPush, m.RowPull, m.WriteDense, m.WriteRows)
+# A part whose ids or values lie in the order of the shards, and how many of them each shard gets.
+Routed = tuple[_Part, Sequence[int]]
+
+
+class RoutedUpdate(NamedTuple):
+    settings: list[RuleSettings]
+    dense: Sequence[Routed[m.DensePush]]
+    rows: Sequence[Routed[m.RowPush]]
+    pull: m.Pull  # Every shard is sent this whole.
+    row_pulls: Sequence[Routed[m.RowPull]]
+    lookups: int
+
+
+class Router:
+    """Each optimizer has one, so that its tables share its strategy's time limit and dtype."""
+
+    def __init__(self, client: Client, timeout_s: float) -> None:
+        self.client, self.timeout_s = client, timeout_s
+        self.is_rounded = False  # Whether lookups travel as bfloat16.
+        self.shard_count = client.placement.shard_count
+
+    def wait(self, ticket: Ticket[R]) -> list[R]:
+        return self.client.wait(ticket, self.timeout_s)
+
+    def call(self, parts: Mapping[int, m.Request[R]]) -> list[R]:
+        return self.wait(self.client.submit(parts))
+
+    def broadcast(self, request: m.Request[R]) -> list[R]:
+        return self.call(self.to_all(request))
+
+    def ask_coordinator(self, request: m.Request[R]) -> R:
+        return self.call({COORDINATOR: request})[0]
+
+    def to_all(self, request: m.Request[R]) -> dict[int, m.Request[R]]:
+        return dict.fromkeys(range(self.shard_count), request)
+
+    def write(self, request: m.WriteDense | m.WriteRows, counts: Sequence[int]) -> None:
+        """Every shard gets its part, even an empty one, so that all count the edit."""
+        self.call(dict(enumerate(_split(request, counts))))  # type: ignore[type-var]
+
+    def send_lookup(
+        self, rows: Sequence[Routed[m.RowPull]], is_rounded: bool, may_bypass: bool = False
+    ) -> Ticket[m.Pulled]:
+        """A shard that has none of the ids is not asked."""
+        lookups = {
+            shard: m.Lookup(m.Pull([], pulls), may_bypass)
+            for shard, pulls in enumerate(self._by_shard(rows))
+            if any(pull.ids.size for pull in pulls)
+        }
+        self.client.make_room(self.timeout_s)
+        return self.client.submit(lookups, is_rounded)
+
+    def send_update(
+        self, update: RoutedUpdate, stamps: Sequence[m.Stamp] | None, is_rounded: bool
+    ) -> Ticket[m.Pushed]:
+        """With a stamp for each shard, the update is a step.
+
+        A shard that has none of the ids gets the push too, so that its step count keeps up.
+        """
+        dense, rows = self._by_shard(update.dense), self._by_shard(update.rows)
+        parts: dict[int, m.Update] = {}
+        for shard, row_pulls in enumerate(self._by_shard(update.row_pulls)):
+            pull = m.Pull(update.pull.dense, row_pulls, update.pull.changes)
+            push = m.Push(update.settings, dense[shard], rows[shard])
+            parts[shard] = (
+                m.Step(pull, push, stamps[shard], update.lookups)
+                if stamps
+                else m.Update(pull, push)
+            )
+        self.client.make_room(self.timeout_s)
+        return self.client.submit(parts, is_rounded)
+
+    def _by_shard(self, parts: Sequence[Routed[_Part]]) -> list[list[_Part]]:
+        if self.shard_count == 1:
+            return [[part for part, _ in parts]]
+        each = [_split(part, counts) for part, counts in parts]
+        return [[split[shard] for split in each] for shard in range(self.shard_count)]
+
+
+def _split(part: _Part, counts: Sequence[int]) -> list[_Part]:
+    """Cuts the part's `ids` and `values`, as far as it has those fields."""
+    if isinstance(part, m.RowPull):
+        return [replace(part, ids=ids) for ids in _cut(part.ids, counts)]
+    if isinstance(part, m.DensePush | m.WriteDense):
+        return [replace(part, values=values) for values in _cut(part.values, counts)]
+    pairs = zip(_cut(part.ids, counts), _cut(part.values, counts), strict=True)
+    return [replace(part, ids=ids, values=values) for ids, values in pairs]
+
+
+def _cut(array: Any, counts: Sequence[int]) -> list[Any]:
+    if isinstance(array, Joined):
+        return array.split(counts)
+    bounds = itertools.pairwise(itertools.accumulate(counts, initial=0))
+    return [array[start:stop] for start, stop in bounds]

@@ -1,1 +1,0 @@
-"""Who this process is in its job, and where the servers are."""

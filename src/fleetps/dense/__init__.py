@@ -1,0 +1,1 @@
+"""A worker's dense parameters: their flat copy, the user's edits, and their precision."""

@@ -1,0 +1,1 @@
+"""Lookups and their gradients, over any source of rows. This package knows no job."""

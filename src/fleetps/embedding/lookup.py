@@ -1,0 +1,162 @@
+"""Embedding and bag lookups over fetched rows, as autograd functions."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fleetps import ops
+from fleetps.embedding.gradient import Part
+from fleetps.embedding.source import Found
+from fleetps.embedding.table import Table
+from fleetps.errors import FleetError
+from fleetps.ops import transfer
+
+
+def embed(table: Table, read: Found, trained: Found) -> Tensor:
+    """Returns the rows of `read`. Their gradient goes to `trained`, which may lack the padding."""
+    return _watched(table, _Gather.apply(table.placeholder, table, read, trained))
+
+
+def embed_bags(
+    table: Table,
+    ids: Tensor,
+    offsets: Tensor | None,
+    weights: Tensor | None,
+    *,
+    mode: str,
+    include_last_offset: bool,
+    padding: int | None,
+    unknown_as_zeros: bool,
+) -> Tensor:
+    """Takes its arguments as `nn.EmbeddingBag` does."""
+    if weights is not None and (mode != "sum" or weights.shape != ids.shape):
+        raise ValueError(
+            f"per_sample_weights for {table.label} need mode='sum' and the ids' shape "
+            f"{list(ids.shape)}, but the mode is {mode!r} and their shape {list(weights.shape)}."
+        )
+    bounds = _bounds(table, ids, offsets, include_last_offset)
+    used = int(bounds[-1])
+    ids = ids.reshape(-1)[:used]
+    if weights is not None:
+        weights = _beside(table.placeholder, weights.reshape(-1)[:used].float())
+    found = table.source.fetch(ids, unknown_as_zeros).without(ids, padding)
+    pooled = _Pool.apply(table.placeholder, weights, table, found, bounds, mode == "mean")
+    return _watched(table, pooled)
+
+
+def _beside(placeholder: Tensor, weights: Tensor) -> Tensor:
+    if weights.is_cpu and not weights.requires_grad:
+        return transfer.to_device(weights, placeholder.device)
+    return weights.to(placeholder.device)
+
+
+def _watched(table: Table, out: Tensor) -> Tensor:
+    """Hooks the table's gradient, and casts `out` from float32, in which all sums are made."""
+    if out.grad_fn is not None:
+        table.gradient.watch(out.grad_fn.next_functions[0][0])
+    dtype = table.placeholder.dtype
+    return out if dtype is torch.float32 else out.to(dtype)
+
+
+def _bounds(table: Table, ids: Tensor, offsets: Tensor | None, has_last: bool) -> Tensor:
+    """Where each bag starts, and where the last one ends."""
+    if ids.dim() == 2 and offsets is None:
+        return torch.arange(len(ids) + 1, device="cpu") * ids.shape[1]
+    if ids.dim() != 1 or offsets is None or offsets.dim() != 1 or offsets.is_floating_point():
+        raise ValueError(
+            f"the ids for {table.label} have shape {list(ids.shape)}. Pass 2-D ids with no "
+            "offsets, or 1-D ids with 1-D integer offsets."
+        )
+    bounds = transfer.to_host(offsets).to(torch.int64, copy=True)
+    if not has_last:
+        bounds = torch.cat([bounds, bounds.new_full((1,), len(ids))])
+    if not len(bounds) or bounds[0] != 0 or bounds[-1] > len(ids) or (bounds.diff() < 0).any():
+        raise ValueError(
+            f"the offsets for {table.label} must start at 0, never fall, and not pass the number "
+            f"of ids, {len(ids)}. They are {offsets}."
+        )
+    return bounds
+
+
+def _remember(ctx: Any, table: Table, found: Found, *more: Tensor | None) -> None:
+    # Saved tensors are freed by backward, while attributes would live as long as the loss.
+    ctx.save_for_backward(found.batch.unique.ids, found.positions, *more)
+    ctx.table = table
+    ctx.counts = found.batch.unique.counts if found.covers_batch else None
+
+
+def _inputs(placeholder: Tensor, found: Found) -> tuple[Tensor, Tensor]:
+    """Returns the fetched rows and the positions in them, on the module's device."""
+    if placeholder.is_cpu:
+        return found.batch.rows(), found.positions
+    gpu = placeholder.device
+    return found.batch.rows_on(gpu), transfer.to_device(found.positions, gpu)
+
+
+def _loan(gradient: Tensor, *more: Tensor | None) -> transfer.Loan | None:
+    """Autograd orders streams only for the gradients that pass through it, and these do not."""
+    return None if gradient.is_cpu else transfer.Loan(gradient, *(t for t in more if t is not None))
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, placeholder: Tensor, table: Table, read: Found, trained: Found) -> Tensor:
+        rows, positions = _inputs(placeholder, read)
+        is_reusable = positions is not read.positions and trained.positions is read.positions
+        _remember(ctx, table, trained, positions if is_reusable else None)
+        return ops.gather(rows, positions)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+        ids, positions, uploaded = ctx.saved_tensors
+        gradient = gradient.detach() if gradient.requires_grad else gradient
+
+        def add(sums: Tensor, at: Tensor) -> None:
+            ops.add_gathered_(sums, gradient, at)
+
+        loan = _loan(gradient, uploaded)
+        ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, loan, uploaded))
+        return None, None, None, None
+
+
+class _Pool(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        ctx: Any,
+        placeholder: Tensor,
+        weights: Tensor | None,
+        table: Table,
+        found: Found,
+        bounds: Tensor,
+        mean: bool,
+    ) -> Tensor:
+        (rows, positions), ctx.mean = _inputs(placeholder, found), mean
+        bounds = transfer.to_device(bounds, rows.device)
+        uploaded = None if positions is found.positions else positions
+        _remember(
+            ctx, table, found, uploaded, bounds, weights, rows if ctx.needs_input_grad[1] else None
+        )
+        return ops.pool(rows, positions, bounds, weights, mean)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        ids, positions, uploaded, bounds, weights, rows = ctx.saved_tensors
+        mean, of_weights, gradient = ctx.mean, None, gradient.detach()
+
+        def add(sums: Tensor, at: Tensor) -> None:
+            ops.add_pooled_(sums, gradient, at, bounds, weights, mean)
+
+        if ctx.needs_input_grad[0]:
+            loan = _loan(gradient, uploaded, bounds, weights)
+            ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, loan, uploaded))
+        if ctx.needs_input_grad[1]:
+            if torch.is_grad_enabled():
+                raise FleetError(
+                    f"per_sample_weights of {ctx.table.label} have no second derivative. Leave out "
+                    "create_graph, or look the rows up unpooled and weight them yourself."
+                )
+            of_members = gradient.repeat_interleave(bounds.diff(), 0, output_size=len(positions))
+            members = ops.gather(rows, positions if uploaded is None else uploaded)
+            of_weights = (members * of_members).sum(1)
+        return None, of_weights, None, None, None, None

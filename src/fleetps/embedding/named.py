@@ -1,0 +1,94 @@
+"""The base of the modules whose tables have a name, wherever their rows come from."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fleetps import ops
+from fleetps.embedding.table import Table, as_ids, name_id
+from fleetps.errors import ConfigurationError, FleetError
+from fleetps.util.torch_compat import own_parameters
+
+
+class TableModule(nn.Module):
+    name: str
+    embedding_dim: int
+    padding_idx: int | None
+
+    def _use(self, table: Table) -> None:
+        self._table, self.placeholder = table, table.placeholder
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        super()._load_from_state_dict(*args, **kwargs)
+        self.placeholder = self._table.placeholder  # `assign=True` would have replaced it.
+
+    def _source(self) -> tuple[Table, bool]:
+        """Returns the table, and whether an unknown id reads as zeros."""
+        placeholder = self._table.placeholder
+        if (
+            own_parameters(self)["placeholder"] is not placeholder
+            or placeholder.dtype not in ops.FLOATS
+        ):
+            raise ConfigurationError(
+                f"the module of {self._table.label} was moved or cast to {self.placeholder.dtype} "
+                f"on {self.placeholder.device}. Keep it float32, float16 or bfloat16, on the CPU "
+                "or CUDA."
+            )
+        return self._table, not self.training
+
+    @property
+    def _padding(self) -> int | None:
+        return None if self.padding_idx is None else (int(self.padding_idx) + 2**63) % 2**64 - 2**63
+
+    def num_rows(self) -> int:
+        """How many rows the servers store: one for each id that was pushed or assigned."""
+        return self._table.source.num_rows()
+
+    def export(self) -> tuple[Tensor, Tensor]:
+        """Every stored id, as int64 in rising order, and its row as float32, on the CPU."""
+        nothing = torch.empty(0, dtype=torch.int64, device="cpu"), self._table.source.new_rows(0)
+        ids, rows = zip(nothing, *self.export_pieces(), strict=True)
+        ordered, order = torch.cat(ids).sort()
+        return ordered, torch.cat(rows)[order]
+
+    def export_pieces(self, max_rows: int = 100_000) -> Iterator[tuple[Tensor, Tensor]]:
+        """As `export`, in no order and at most `max_rows` at a time, for a large table."""
+        if max_rows < 1:
+            raise ConfigurationError(f"max_rows is {max_rows}. Ask for at least 1.")
+        return self._table.source.scan(max_rows)
+
+    def assign(self, ids: Tensor, rows: Tensor) -> None:
+        """Sets the rows of distinct `ids`, creating them if need be. Optimizer state stays."""
+        table = self._table
+        ids, rows = (
+            as_ids(ids, table.label),
+            torch.as_tensor(rows).detach().to("cpu", torch.float32),
+        )
+        if rows.shape != (*ids.shape, table.dim):
+            raise ConfigurationError(
+                f"{table.label} is assigned rows of shape {list(rows.shape)}, but these ids need "
+                f"{[*ids.shape, table.dim]}."
+            )
+        ids, rows = ids.reshape(-1), rows.reshape(-1, table.dim)
+        if (bad := ops.first_nonfinite(rows)) is not None:
+            raise FleetError(
+                f"the row for {name_id(int(ids[bad // table.dim]))} of {table.label} is not "
+                "finite. Nothing was assigned. Mend that row or leave it out."
+            )
+        if len((unique := ops.Unique(ids, 1)).ids) < len(ids):
+            twice = int(unique.ids[unique.positions.bincount().argmax()])
+            raise ConfigurationError(
+                f"{name_id(twice)} of {table.label} is given more than once. Nothing was "
+                "assigned. Pass each id once."
+            )
+        table.source.write(ids, 0, rows)
+
+    def extra_repr(self) -> str:
+        padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
+        return f"{self.name!r}, {self.embedding_dim}{padding}"
+
+
+def table_modules(model: nn.Module) -> list[TableModule]:
+    return [module for module in model.modules() if isinstance(module, TableModule)]

@@ -1,0 +1,113 @@
+"""Where a module's rows come from: the servers, a geo worker's own copy, or an exported file."""
+
+import abc
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from fleetps import ops
+from fleetps.errors import ConfigurationError
+from fleetps.ops import transfer
+
+_PIECE_FLOATS = 1 << 22  # A bulk transfer goes in requests of this size, so others get a turn.
+
+
+class RoutedIds(NamedTuple):
+    """Distinct ids in the order of their shards, and how many each shard owns."""
+
+    ids: Tensor
+    counts: list[int]
+
+
+class RowBatch:
+    """The rows of one batch's distinct ids. This base reads them from its source when asked."""
+
+    def __init__(self, source: "RowSource", ids: Tensor) -> None:
+        self.source, self.unique = source, ops.Unique(ids, source.shard_count)
+        self._uploaded: tuple[Tensor, torch.device, transfer.Loan] | None = None
+
+    def rows(self) -> Tensor:
+        """Returns one row for each of `unique.ids`."""
+        rows = self.source.new_rows(len(self.unique.ids))
+        self.source.read(self.unique.ids, 0, rows)
+        return rows
+
+    def rows_on(self, gpu: torch.device) -> Tensor:
+        """Returns the same rows on a GPU. Several lookups share one copy."""
+        rows, uploaded = self.rows(), self._uploaded
+        if uploaded is None or uploaded[0] is not rows or uploaded[1] != gpu:
+            self._uploaded = uploaded = rows, gpu, transfer.Loan(transfer.to_device(rows, gpu))
+        return uploaded[2].take()[0]
+
+
+class Found(NamedTuple):
+    """Where a lookup's ids lie in a batch of rows."""
+
+    batch: RowBatch
+    positions: Tensor
+    covers_batch: bool  # The lookup has every id of the batch, so its gradient is routed already.
+
+    def without(self, ids: Tensor, padding: int | None) -> "Found":
+        if padding is None or not (is_padding := ids == padding).any():
+            return self
+        return Found(self.batch, self.positions.masked_fill(is_padding, -1), False)
+
+
+class RowSource(abc.ABC):
+    """Ids are int64 on the host. Column 0 is the weights, and the others are optimizer state."""
+
+    is_exported = False  # Whether the rows lie in a file, with no servers behind them.
+
+    def __init__(self, dim: int) -> None:
+        self.dim, self.piece_rows = dim, max(1, _PIECE_FLOATS // dim)
+
+    @property
+    def shard_count(self) -> int:
+        """Batches and gradients have their ids routed for this many shards."""
+        return 1
+
+    def new_rows(self, count: int) -> Tensor:
+        """Makes room for rows as float32 on the host, whatever the module's dtype and device."""
+        return torch.empty(count, self.dim, dtype=torch.float32, device="cpu")
+
+    def fetch(self, ids: Tensor, unknown_as_zeros: bool) -> Found:
+        """Finds the rows for a lookup. It need not wait for them until they are read."""
+        batch = RowBatch(self, ids)
+        return Found(batch, batch.unique.positions, True)
+
+    @abc.abstractmethod
+    def read(self, ids: Tensor, column: int, out: Tensor) -> None:
+        """Fills `out` with one column of the rows. An unknown id reads as zeros."""
+
+    @abc.abstractmethod
+    def write(self, ids: Tensor, column: int, values: Tensor) -> None:
+        """Sets one column of the rows of `ids`, which are distinct."""
+
+    @abc.abstractmethod
+    def num_rows(self) -> int: ...
+
+    @abc.abstractmethod
+    def scan(self, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields every stored id with its weights, in pieces of at most `max_rows`."""
+
+
+class TrainedRows(RowSource):
+    """Rows that an optimizer updates, and that therefore have a step count."""
+
+    def adopt(self, ids: Tensor) -> None:
+        """Takes the servers' rows, if this source keeps a copy of them."""
+
+    @abc.abstractmethod
+    def steps(self) -> list[int]: ...
+
+    @abc.abstractmethod
+    def set_steps(self, steps: list[int]) -> None: ...
+
+
+def exported_error(label: str) -> ConfigurationError:
+    return ConfigurationError(
+        f"{label} is from load_inference_model, and cannot change. To train on, build the model "
+        "again, and load a checkpoint or assign() this table's export_pieces()."
+    )

@@ -1,0 +1,1 @@
+"""The files that every later release must open: checkpoints and exported models."""

@@ -1,0 +1,240 @@
+"""A folder of files under a JSON manifest, which a save replaces wholly or not at all.
+
+Each save writes a new folder of data, and then renames its manifest over the last one.
+"""
+
+import contextlib
+import json
+import os
+import re
+import shutil
+import threading
+import time
+import zlib
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Generic, TypeVar
+
+import msgspec
+from msgspec import Meta, Struct
+
+from fleetps.errors import CheckpointError
+from fleetps.protocol.specs import Count
+
+MANIFEST = "manifest.json"
+MAX_MANIFEST_BYTES = 256 << 20
+
+_ID = re.compile(r"[0-9a-f]{16}")
+_BLOCK_BYTES = 1 << 20
+_WRITERS = {"fleetps checkpoint": "save_persistables", "fleetps model": "save_inference_model"}
+_in_folder = threading.RLock()  # A save that is given up tidies, while its commit may still run.
+
+
+class File(Struct, kw_only=True):
+    """A manifest's entry for one file in its data folder."""
+
+    name: Annotated[str, Meta(pattern=r"^[a-z0-9-]{1,64}\.safetensors\Z")]
+    bytes: Count
+    crc32: Count
+
+
+class Manifest(Struct, kw_only=True):
+    """The fields that every format has. Each format adds `files` and its own."""
+
+    id: Annotated[str, Meta(pattern=rf"^{_ID.pattern}\Z")]
+    saved_at: Annotated[float, Meta(ge=0, lt=2**36)]
+
+    def check(self) -> None:
+        """Raises ValueError if the fields contradict each other."""
+
+
+_Manifest = TypeVar("_Manifest", bound=Manifest)
+
+
+@dataclass(frozen=True)
+class Format(Generic[_Manifest]):
+    name: str
+    version: int
+    kind: type[_Manifest]
+
+    def is_in(self, folder: Path) -> bool:
+        """Whether the folder's manifest names this format. It may be damaged all the same."""
+        with contextlib.suppress(OSError, ValueError, RecursionError):
+            if (path := folder / MANIFEST).stat().st_size <= MAX_MANIFEST_BYTES:
+                return _format_of(json.loads(path.read_bytes())) == self.name
+        return False
+
+    def read(self, folder: Path) -> _Manifest:
+        if not (path := folder / MANIFEST).is_file():
+            cause = "has nothing saved in it" if folder.is_dir() else "is not a folder"
+            raise CheckpointError(
+                f"{folder} {cause}: {path} is missing. Name a folder that {_WRITERS[self.name]} "
+                "wrote."
+            )
+        if path.stat().st_size > MAX_MANIFEST_BYTES:
+            raise CheckpointError(
+                f"{path} is over {MAX_MANIFEST_BYTES:,} bytes, so it is not from fleetps. Name "
+                "another folder."
+            )
+        return self.decode(path.read_bytes(), path)
+
+    def decode(self, data: bytes, path: Path) -> _Manifest:
+        try:
+            fields = json.loads(data)
+            self._require_own(fields, path)
+            if (version := fields.get("version")) != self.version:
+                raise CheckpointError(
+                    f"{path} has format version {version!r:.20}, and this release reads version "
+                    f"{self.version}. Upgrade fleetps."
+                )
+            if fields.pop("checksum", None) != _checksum(fields):
+                raise ValueError("its checksum does not match")
+            manifest = msgspec.convert(fields, self.kind)
+            manifest.check()
+        except (ValueError, msgspec.ValidationError, RecursionError) as error:
+            raise CheckpointError(
+                f"{path} is cut or altered: {error}. Nothing was loaded. Use another copy of it."
+            ) from None
+        return manifest
+
+    def encode(self, manifest: _Manifest) -> bytes:
+        whole = {"format": self.name, "version": self.version} | msgspec.to_builtins(manifest)
+        return json.dumps(whole | {"checksum": _checksum(whole)}, indent=1).encode()
+
+    def prepare(self, folder: Path, save_id: str) -> None:
+        """Makes the folder for the data, after clearing away those of saves that crashed."""
+        with _in_folder:
+            folder.mkdir(parents=True, exist_ok=True)
+            try:
+                manifest = json.loads((folder / MANIFEST).read_bytes())
+            except (FileNotFoundError, ValueError, RecursionError):
+                pass  # A damaged one may be replaced.
+            else:
+                self._require_own(manifest, folder / MANIFEST)
+            self.tidy(folder)
+            data_folder(folder, save_id).mkdir()
+
+    def commit(self, folder: Path, manifest: _Manifest) -> None:
+        """Until the rename, the folder holds the last save; after it, this one."""
+        data, encoded = data_folder(folder, manifest.id), self.encode(manifest)
+        self.decode(encoded, data / MANIFEST)  # Never replace a good one with a bad one.
+        with _in_folder:
+            write_durably(data / MANIFEST, encoded)
+            for changed in (data, folder):
+                sync(changed)
+            (data / MANIFEST).replace(folder / MANIFEST)
+            sync(folder)
+            with contextlib.suppress(PermissionError):  # This user may not be allowed to open it.
+                sync(folder.parent)
+            self.tidy(folder)
+
+    def tidy(self, folder: Path) -> None:
+        """Removes the data that the manifest does not list. Under a damaged one, all stays."""
+        with _in_folder:
+            try:
+                kept = self.read(folder).id if (folder / MANIFEST).exists() else None
+            except CheckpointError:
+                return
+            for data in folder.glob("shards-*"):
+                save_id = data.name.removeprefix("shards-")
+                if save_id != kept and _ID.fullmatch(save_id):
+                    shutil.rmtree(data, ignore_errors=True)
+
+    def _require_own(self, manifest: object, path: Path) -> None:
+        if (name := _format_of(manifest)) == self.name:
+            return
+        cause = "is not from fleetps"
+        if name in _WRITERS:
+            cause = f"is from {_WRITERS[name]}, not {_WRITERS[self.name]}"
+        raise CheckpointError(f"{path} {cause}. Name another folder.")
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def data_folder(folder: Path, save_id: str) -> Path:
+    if not _ID.fullmatch(save_id):
+        raise ValueError(f"{save_id!r:.40} is no save's id")
+    return folder / f"shards-{save_id}"
+
+
+def name_save(folder: Path, manifest: Manifest) -> str:
+    at = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.saved_at))
+    return f"{folder}, saved at {at}"
+
+
+def write_durably(path: Path, data: bytes | memoryview) -> None:
+    try:
+        with path.open("xb") as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:  # A failed write does not name its file.
+        raise OSError(error.errno, error.strerror, str(path)) from None
+
+
+def sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def crc32_of(path: Path) -> int:
+    crc = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK_BYTES):
+            crc = zlib.crc32(block, crc)
+    return crc
+
+
+def check_file(data: Path, entry: File, reads_it: bool) -> None:
+    if not (path := data / entry.name).is_file():
+        raise damaged(path, "is missing")
+    if (size := path.stat().st_size) != entry.bytes:
+        raise damaged(path, f"has {size:,} bytes, where {entry.bytes:,} were saved")
+    if reads_it:
+        _compare(path, crc32_of(path), entry)
+
+
+def check_files(folder: Path, save_id: str, files: Iterable[File], reads_them: bool) -> None:
+    """Checks the files' sizes, and with `reads_them` their checksums."""
+    for entry in files:
+        check_file(data_folder(folder, save_id), entry, reads_them)
+
+
+def read_file(data: Path, entry: File) -> bytes:
+    check_file(data, entry, reads_it=False)
+    content: bytes = (data / entry.name).read_bytes()
+    _compare(data / entry.name, zlib.crc32(content), entry)
+    return content
+
+
+def damaged(path: Path, cause: str) -> CheckpointError:
+    return CheckpointError(f"{path} {cause}. Use another copy of its folder, or an older one.")
+
+
+def os_error(error: OSError) -> CheckpointError:
+    cause = "it is a file, not a folder" if isinstance(error, FileExistsError) else error.strerror
+    return CheckpointError(
+        f"{error.filename or 'a file'}: {cause}. Nothing that was saved before is harmed. Mend "
+        "that, or name another folder."
+    )
+
+
+def _format_of(manifest: object) -> str:
+    name = manifest.get("format") if isinstance(manifest, dict) else None
+    return name if isinstance(name, str) else ""
+
+
+def _compare(path: Path, crc32: int, entry: File) -> None:
+    if crc32 != entry.crc32:
+        raise damaged(path, "was altered: its checksum does not match")
+
+
+def _checksum(manifest: dict[str, Any]) -> int:
+    """It covers the content, so that it survives another indentation or line ending."""
+    return zlib.crc32(json.dumps(manifest, sort_keys=True, separators=(",", ":")).encode())

@@ -1,0 +1,69 @@
+"""Finds or starts a worker's servers, connects to them, and keeps in touch in the background."""
+
+import logging
+import threading
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fleetps.client.client import KEEP_ALIVE_INTERVAL_S, Client
+from fleetps.coordinator.membership import State
+from fleetps.launch import torchrun
+from fleetps.launch.ranks import Rank
+from fleetps.protocol.placement import Placement
+from fleetps.server.node import Node
+from fleetps.server.options import Options
+from fleetps.server.process import Server
+from fleetps.transport.context import make_context
+from fleetps.transport.secret import Secret
+from fleetps.transport.zmq_client import WorkerSockets
+from fleetps.util.torch_compat import span
+
+log = logging.getLogger(__name__)
+
+
+class Connection:
+    def __init__(self, rank: Rank, timeout_s: float) -> None:
+        self._context, self._closing = make_context(), threading.Event()
+        self._embedded: list[threading.Thread] = []
+        self.launch = torchrun.Launch(rank.index, rank.worker_num, timeout_s)
+        if not isinstance(rank.servers, int):
+            endpoints, secret = list(map(str, rank.servers)), Secret.from_environment()
+        elif torchrun.is_launcher():
+            found, secret = self.launch.find_servers(rank.servers)
+            endpoints = list(map(str, found))
+        else:
+            endpoints, secret = self._embed(rank.servers), Secret()
+        sockets = WorkerSockets(self._context, endpoints, secret)
+        self.client = Client(sockets, Placement.one_shard_each(len(endpoints)), rank.index, span)
+        log.info("worker %d has the servers %s", rank.index, " ".join(endpoints))
+        _start("fleetps-client", self._keep_alive)
+
+    def close(self, timeout_s: float) -> None:
+        self._closing.set()
+        self.client.close()
+        for thread in self._embedded:
+            thread.join(timeout_s)
+        self._context.destroy()
+
+    def _embed(self, count: int) -> list[str]:
+        """Starts the servers of a script that runs alone, as threads that open no port."""
+
+        def is_done(node: Node, now: float) -> bool:
+            has_left = node.having(State.STOPPED, State.FAILED) and not node.having(State.RUNNING)
+            return bool(has_left) or self._closing.is_set()
+
+        # Requests keep their order, so that such a script repeats to the bit.
+        each = [replace(Options.of_a_job(i), lets_lookups_bypass=False) for i in range(count)]
+        servers = [Server(f"inproc://fleetps-{i}", each[i], self._context) for i in range(count)]
+        self._embedded = [_start("fleetps-server", server.run, is_done) for server in servers]
+        return [server.endpoint for server in servers]
+
+    def _keep_alive(self) -> None:
+        while not self._closing.wait(KEEP_ALIVE_INTERVAL_S):
+            self.client.keep_alive()
+
+
+def _start(name: str, run: Callable[..., None], *arguments: Any) -> threading.Thread:
+    (thread := threading.Thread(target=run, args=arguments, name=name, daemon=True)).start()
+    return thread

@@ -1,0 +1,161 @@
+"""This process's role and index in its job, from a role maker or from the environment."""
+
+import enum
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from fleetps.errors import ConfigurationError
+from fleetps.launch import torchrun
+from fleetps.protocol.limits import MAX_SERVERS, MAX_WORKERS
+from fleetps.transport.endpoint import Endpoint, parse_endpoints
+from fleetps.util import env
+
+_PADDLE_DEFAULT_PORT = 6174
+
+
+class Role(enum.IntEnum):
+    WORKER = 1
+    SERVER = 2
+
+
+@dataclass(frozen=True)
+class Rank:
+    role: Role
+    index: int  # Among the processes of its role.
+    worker_num: int
+    servers: tuple[Endpoint, ...] | int  # Where they are, or how many the job starts for itself.
+
+    @property
+    def is_worker(self) -> bool:
+        return self.role is Role.WORKER
+
+    @property
+    def worker_index(self) -> int:
+        """It is 0 on a server, so that the lines before the script branches still run."""
+        return self.index if self.is_worker else 0
+
+    @property
+    def server_num(self) -> int:
+        return self.servers if isinstance(self.servers, int) else len(self.servers)
+
+
+class UserDefinedRoleMaker:
+    """A place in the job, spelled out.
+
+    fleet.init(fleet.UserDefinedRoleMaker(
+        current_id=0, role=fleet.Role.WORKER, worker_num=2, server_endpoints=["10.0.0.5:6174"]
+    ))
+    """
+
+    def __init__(
+        self,
+        is_collective: bool = False,
+        *,
+        current_id: int = 0,
+        role: Role = Role.WORKER,
+        worker_num: int,
+        server_endpoints: str | Iterable[str],
+    ) -> None:
+        refuse_collective(is_collective)
+        if role not in (Role.WORKER, Role.SERVER):
+            raise ConfigurationError(f"role is {role!r}. Use fleet.Role.WORKER or SERVER.")
+        servers = parse_endpoints(server_endpoints, "server_endpoints")
+        env.in_range(worker_num, "worker_num", 1, MAX_WORKERS)
+        peers = worker_num if role == Role.WORKER else len(servers)
+        env.in_range(current_id, "current_id", 0, peers - 1)
+        self._rank = Rank(Role(role), current_id, worker_num, servers)
+
+
+class PaddleCloudRoleMaker:
+    """The place that the environment gives, as `fleet.init()` finds it with no role maker.
+
+    fleet.init(fleet.PaddleCloudRoleMaker())
+    """
+
+    def __init__(self, is_collective: bool = False) -> None:
+        refuse_collective(is_collective)
+
+
+RoleMaker = UserDefinedRoleMaker | PaddleCloudRoleMaker
+
+chosen: Rank | None = None  # What `fleet.init()` has settled on in this process.
+
+
+def current_rank() -> Rank:
+    """Contacts nothing, so a dataset may ask in any process."""
+    return chosen or find_rank(None, None)
+
+
+def refuse_collective(is_collective: bool) -> None:
+    if is_collective:
+        raise ConfigurationError(
+            "is_collective=True asks for all-reduce training, and fleetps is a parameter server. "
+            "Use torch.nn.parallel.DistributedDataParallel (DDP) for that."
+        )
+
+
+def find_rank(role_maker: RoleMaker | None, servers: int | str | Iterable[str] | None) -> Rank:
+    """Arguments come first, then Paddle's variables, then fleetps's and torchrun's."""
+    if role_maker is not None and not isinstance(role_maker, RoleMaker):
+        raise ConfigurationError(
+            f"role_maker is a {type(role_maker).__name__}. Pass a fleet.PaddleCloudRoleMaker, a "
+            "fleet.UserDefinedRoleMaker or None."
+        )
+    if isinstance(role_maker, UserDefinedRoleMaker):
+        rank, source = role_maker._rank, "the role maker"
+    elif any(map(env.text, ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST"))):
+        rank, source = _from_paddle_variables(), "Paddle's variables"
+    else:
+        return _from_launcher(servers)
+    if servers is not None:
+        raise ConfigurationError(f"the servers are given by {source}. Leave out servers=.")
+    return rank
+
+
+def _from_launcher(servers: int | str | Iterable[str] | None) -> Rank:
+    worker_num = env.number("WORLD_SIZE", 1, MAX_WORKERS, default=1)
+    rank = env.number("RANK", 0, worker_num - 1, default=0 if worker_num == 1 else None)
+    found: tuple[Endpoint, ...] | int
+    if isinstance(servers, Iterable):
+        found = parse_endpoints(servers, "servers")
+    elif servers is not None:
+        found = env.in_range(servers, "servers", 1, MAX_SERVERS)
+    elif listed := env.text("FLEETPS_ENDPOINTS"):
+        found = parse_endpoints(listed, "FLEETPS_ENDPOINTS")
+    else:
+        nodes = torchrun.node_num() if torchrun.is_launcher() else 1
+        found = env.number("FLEETPS_SERVERS", 1, MAX_SERVERS, min(nodes, MAX_SERVERS))
+    if isinstance(found, int) and worker_num > 1 and not torchrun.is_launcher():
+        raise ConfigurationError(
+            f"WORLD_SIZE is {worker_num}, but torchrun did not start this process, so the workers "
+            "cannot find common servers. Use torchrun, or run `fleetps serve` and set "
+            "FLEETPS_ENDPOINTS."
+        )
+    return Rank(Role.WORKER, rank, worker_num, found)
+
+
+def _from_paddle_variables() -> Rank:
+    role = env.required("TRAINING_ROLE")
+    if role.upper() not in ("TRAINER", "PSERVER"):
+        raise ConfigurationError(f"TRAINING_ROLE is {role!r}. Set it to TRAINER or PSERVER.")
+    source = "PADDLE_PSERVERS_IP_PORT_LIST"
+    if not env.text(source) and (hosts := env.text("PADDLE_PSERVERS")):
+        source, port = "PADDLE_PSERVERS", _paddle_port()
+        servers = parse_endpoints((f"{h.strip()}:{port}" for h in hosts.split(",")), source)
+    else:
+        servers = parse_endpoints(env.required(source), source)
+    worker_num = env.number("PADDLE_TRAINERS_NUM", 1, MAX_WORKERS)
+    if role.upper() == "TRAINER":
+        index = env.number("PADDLE_TRAINER_ID", 0, worker_num - 1)
+        return Rank(Role.WORKER, index, worker_num, servers)
+    own = Endpoint(env.required("POD_IP"), _paddle_port())
+    if own not in servers:
+        raise ConfigurationError(
+            f"POD_IP:PADDLE_PORT is {own}, which {source} does not list "
+            f"({', '.join(map(str, servers))}). Write it the same way in both."
+        )
+    return Rank(Role.SERVER, servers.index(own), worker_num, servers)
+
+
+def _paddle_port() -> int:
+    return env.number("PADDLE_PORT", 1, 65535, _PADDLE_DEFAULT_PORT)

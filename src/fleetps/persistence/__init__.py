@@ -1,0 +1,1 @@
+"""A worker's side of saving and loading checkpoints, and of exporting a model."""

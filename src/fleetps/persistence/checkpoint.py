@@ -1,0 +1,191 @@
+"""Leads the shards through a save or a load. `server.checkpoints.transfers` lists the stages."""
+
+import contextlib
+import logging
+import os
+from collections.abc import Iterator
+
+from msgspec.structs import replace
+
+from fleetps.client.router import Router
+from fleetps.errors import CheckpointError, CheckpointMismatchError
+from fleetps.formats import folder, matching
+from fleetps.formats.matching import Matching, Unmatched
+from fleetps.protocol import messages as m
+from fleetps.protocol.limits import HEARTBEAT_TIMEOUT_MS
+from fleetps.protocol.placement import COORDINATOR
+from fleetps.protocol.specs import ParameterSpec
+from fleetps.training import discovery, named_tables, worker_state
+from fleetps.training.job import Job
+from fleetps.training.worker import counts_of
+from fleetps.util import signals
+
+log = logging.getLogger(__name__)
+
+Path = str | os.PathLike[str]
+
+# The cut waits at least this long for a worker, so that a frozen one is given up first.
+_MIN_CUT_TIMEOUT_S = 2 * HEARTBEAT_TIMEOUT_MS / 1000
+
+
+def save(job: Job | None, dirname: Path) -> None:
+    where = _folder(dirname)
+    if job is None:
+        return
+    job.has_trained = True
+    if job.rank.index != 0:
+        job.skipped_save = where.path, job.client.seq
+        return
+    with job.turn:
+        for machine in job.machines:
+            machine.before_save()
+        names = {parameter.place: parameter.name for parameter in _parameters(job)}
+        worker_state.warn_of_unsaved_buffers(job.plans)
+        state, save_id = worker_state.dump(job.plans), folder.new_id()
+        with _leading(router := job.router(job.timeout_s)):
+            router.ask_coordinator(m.ClaimSave(where, save_id))
+            _hold_at_a_cut(router, is_load=False)
+            parts = [reply.part for reply in router.broadcast(m.Save(where, save_id))]
+            router.ask_coordinator(m.Commit(parts, names, state))
+    log.info("saved a checkpoint to %s", dirname)
+
+
+def load(job: Job | None, dirname: Path, strict: bool) -> Unmatched:
+    where = _folder(dirname)
+    if job is None:
+        return Unmatched([], [], [])
+    if job.skipped_save == (where.path, job.client.seq):
+        raise CheckpointError(
+            f"worker {job.rank.index} loads {dirname}, which the first worker may not have saved "
+            "yet. Call fleet.barrier_worker() between the save and the load."
+        )
+    with job.turn, contextlib.ExitStack() as until_released:
+        for machine in job.machines:
+            machine.before_load()
+        mine, router = _parameters(job), job.router(job.timeout_s)
+        with _leading(router) as release:
+            claim = m.ClaimLoad(where, sorted(job.loaded), job.has_trained)
+            (saved,) = router.wait(claimed := job.client.submit({COORDINATOR: claim}))
+            found, loads = _match(job, mine, saved, strict), counts_of(claimed).loads
+            if not saved.is_loaded:
+                for machine in job.machines:
+                    machine.mode.send_edits()  # They last where the checkpoint has nothing.
+                router.broadcast(m.Check(where, saved.id, found.plan if found else None))
+                _hold_at_a_cut(router, is_load=True)
+                # From here on the load cannot be given up. The release tells that it was made.
+                until_released.enter_context(signals.uninterruptible)
+                router.wait(loading := job.client.submit(router.to_all(m.Load())))
+                job.adopt_load(saved.worker_state, found.places if found else None)
+                release.has_loaded, loads = True, counts_of(loading).loads
+                release.worker_state = worker_state.dump(job.plans) if found else None
+                log.info("loaded the checkpoint %s", saved.folder)
+        if saved.is_loaded:
+            job.adopt_load(job.read_worker_state(router), None)
+            if saved.has_moved_on:
+                log.warning(
+                    "worker %d goes on from the live tables, since this job has already loaded or "
+                    "saved %s. A second call would roll every worker back to it.",
+                    job.rank.index, saved.folder,
+                )  # fmt: skip
+        job.loaded.add(saved.id)
+        job.adopted_loads = loads
+    return found.unmatched if found else Unmatched([], [], [])
+
+
+def _match(job: Job, mine: list[ParameterSpec], saved: m.Contents, strict: bool) -> Matching | None:
+    """Returns None if nothing is wrapped yet. The servers then take all, and the model must fit."""
+    theirs = [parameter for listed in saved.declarations.values() for parameter in listed]
+    if theirs and not job.machines:
+        if not strict:
+            raise CheckpointError(
+                f"strict=False loads what matches the model, but no optimizer is wrapped yet. Load "
+                f"{saved.folder} after distributed_optimizer."
+            )
+        log.warning(
+            "the model gets its parameters from %s when its optimizer is wrapped.", saved.folder
+        )
+        return None
+    declared = {parameter.table for parameter in theirs}
+    untrained = ((key, spec) for key, spec in saved.tables.items() if key not in declared)
+    theirs += [matching.named_table(key, spec.dim, spec.rule) for key, spec in untrained]
+    found = matching.match(mine, theirs, strict)
+    worker_state.compare_buffers(job.plans, saved.worker_state, found.unmatched)
+    if any(found.unmatched) and strict:
+        raise CheckpointMismatchError(
+            f"{saved.folder} does not match the model. Nothing was loaded.\n{found.unmatched}\n"
+            "Call distributed_model and wrap every optimizer first, as the script that saved did. "
+            "strict=False loads what matches."
+        )
+    if any(found.unmatched):
+        log.warning("%s is loaded, except for:\n%s", saved.folder, found.unmatched)
+    return found
+
+
+def _parameters(job: Job) -> list[ParameterSpec]:
+    """The model as it is now: the optimizers' parameters, and the tables that are in none."""
+    names, entries = discovery.declared_names(), [e for plan in job.plans for e in plan.entries]
+    trained = {entry.table for entry in entries}
+    untrained = (table for table in named_tables.of_job(job.reads) if table not in trained)
+    return [
+        *(
+            replace(spec, name=names.get(id(parameter), spec.name))
+            for spec, parameter, _ in entries
+        ),
+        *(matching.named_table(table.key, table.dim, None) for table in untrained),
+    ]
+
+
+def _folder(dirname: Path) -> m.Folder:
+    if not isinstance(dirname, str | os.PathLike):
+        raise TypeError(
+            f"a checkpoint's folder is a {type(dirname).__name__}. Pass its path alone: Paddle's "
+            "executor and program are left out."
+        )
+    return m.Folder(os.fsdecode(dirname), os.getcwd())
+
+
+def _hold_at_a_cut(router: Router, is_load: bool) -> None:
+    """Stops all writes, and has every shard catch up with the one that has come furthest.
+
+    A worker counts as running if any shard says so. One that is yet to reconnect to a restarted
+    server is therefore waited for, and only a dead worker's last push can miss a shard.
+    """
+    timeout_s, cut = max(router.timeout_s, _MIN_CUT_TIMEOUT_S), list[m.Mark]()
+    deadline = router.client.now() + timeout_s
+    while True:
+        has_caught_up = bool(cut)
+        cut = _lagging([reply.marks for reply in router.broadcast(m.Hold(is_load, cut))])
+        awaited = [mark.process[0] for mark in cut if mark.is_running]
+        if not cut or (has_caught_up and not awaited):
+            return
+        if awaited and router.client.now() > deadline:
+            raise CheckpointError(
+                f"a push of worker {awaited[0]} has reached some servers, but not the others "
+                f"within {timeout_s:g} s. Nothing was saved or loaded. Mend that worker's "
+                "connections or stop it, and make the call again."
+            )
+
+
+def _lagging(marks: list[list[m.Mark]]) -> list[m.Mark]:
+    """Given each shard's marks, finds the processes whose writes some shard has yet to run."""
+    by_process: dict[m.Process, list[m.Mark]] = {}
+    for mark in (mark for of_shard in marks for mark in of_shard):
+        by_process.setdefault(mark.process, []).append(mark)
+    lagging = []
+    for process, each in by_process.items():
+        written = max(mark.written for mark in each)
+        reached = min(mark.reached for mark in each) if len(each) == len(marks) else 0
+        if reached < written:
+            lagging.append(m.Mark(process, written, reached, any(mark.is_running for mark in each)))
+    return lagging
+
+
+@contextlib.contextmanager
+def _leading(router: Router) -> Iterator[m.Release]:
+    """Yields the release for the coordinator, and sends it however the block ends."""
+    release = m.Release()
+    try:
+        yield release
+    finally:
+        if not router.client.failure:
+            router.call(router.to_all(m.Release()) | {COORDINATOR: release})

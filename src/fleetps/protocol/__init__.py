@@ -1,0 +1,1 @@
+"""What workers and servers must agree on. Nothing here does I/O or imports torch."""

@@ -1,0 +1,199 @@
+"""Decides whether and when each request to one shard runs, and keeps its reply for a repeat.
+
+It takes a message and the time, and returns messages to send. It has no socket and no clock.
+"""
+
+from concurrent.futures import Executor
+from typing import Any
+
+from msgspec.structs import replace
+
+from fleetps.coordinator.conditions import Call, WaitCondition
+from fleetps.coordinator.membership import Member, Membership, State
+from fleetps.coordinator.registry import ModelRegistry
+from fleetps.protocol import messages as m
+from fleetps.protocol.messages import Effect
+from fleetps.server.bypass import ReadBypass, may_bypass
+from fleetps.server.checkpoints.runner import CheckpointRunner
+from fleetps.server.handlers import Handlers
+from fleetps.server.options import Options
+from fleetps.server.session import Session, Sessions
+from fleetps.server.waiting import Answer, ParkedRequests
+from fleetps.storage.dense import Allocate
+from fleetps.storage.shard import Shard
+
+Outgoing = list[tuple[bytes, m.ToWorker]]  # Each message comes with its peer.
+
+
+class Dispatcher:
+    def __init__(self, shard: Shard, options: Options, files: Executor) -> None:
+        self.shard, self.membership = shard, Membership()
+        self.registry = ModelRegistry(self.membership, shard)
+        self.sessions: Sessions = {}
+        self.bypass = ReadBypass(options.lets_lookups_bypass)
+        self._waits = ParkedRequests(self.membership, self.sessions, shard.id.total)
+        self.checkpoints = CheckpointRunner(
+            shard, self.registry, self.sessions, self._waits, options, files
+        )
+        self._fence = self.checkpoints.fence
+        self._handlers = Handlers(shard, self.registry, self._waits, self.checkpoints.autosave)
+        self._queued: set[int] = set()  # The workers whose requests are held back.
+
+    def handle(
+        self, peer: bytes, message: m.FromWorker, allocate: Allocate, now: float
+    ) -> Outgoing:
+        member = self.membership.note_contact(message.process, peer, now)
+        if isinstance(message, m.Envelope):
+            outgoing = self._receive(peer, member, message, allocate, now)
+        else:
+            assert isinstance(message, m.Probe)
+            outgoing = self._answer_probe(peer, member, message, now)
+        return outgoing + self._settle(now) if self._waits.parked or self._queued else outgoing
+
+    def work(self, now: float) -> Outgoing:
+        """Takes a save or a load one piece further."""
+        return self._respond(self.checkpoints.work(now)) + self._settle(now)
+
+    def run_due(self, now: float) -> Outgoing:
+        """Applies the pushes that have been delayed for long enough. See `bypass.due_at`."""
+        self._queued.update(self.bypass.take_due(now))
+        return self._settle(now)
+
+    def tick(self, now: float) -> Outgoing:
+        """Pings quiet workers, gives absent ones up, and ends overdue waits."""
+        outgoing: Outgoing = [(peer, m.Ping()) for peer in self.membership.tick(now)]
+        outgoing += self._respond(self.checkpoints.tick(now)) + self.run_due(now)
+        return outgoing + self._respond(self._waits.tick(now, self.registry.is_paused))
+
+    def why_waiting(self, worker: int, now: float) -> str | None:
+        if self.checkpoints.call_of(worker):
+            return f"it waits for {self.checkpoints.activity}"
+        return self._waits.reason(worker, now)
+
+    def _receive(
+        self, peer: bytes, member: Member | None, sent: m.Envelope, allocate: Allocate, now: float
+    ) -> Outgoing:
+        """A request that is dropped here is sent again after the worker's next probe."""
+        worker, process, request = sent.worker, sent.process, sent.request
+        if self._fence.drops_requests():
+            return []
+        if member is None:
+            if not isinstance(request, m.Join):
+                return []
+            member = self._handlers.join(process, peer, request, now)
+            self.sessions[worker] = Session(process)
+        session = self.sessions[worker]
+        session.acknowledge(sent.acked)
+        call = Call(
+            worker, sent.seq, allocate, process=process, request=request, is_rounded=sent.is_rounded
+        )
+        if sent.seq <= session.received:
+            return self._repeat(member, session, call, now)
+        member.requested_at = now
+        if not session.admit(call, sent.previous):
+            return []
+        if self._fence.holds_writes or not self.bypass.delays(worker, session.queue, now):
+            return self._run_queue(session, now)
+        return self._run(session.queue.pop(), False, now) if may_bypass(request) else []
+
+    def _run_queue(self, session: Session, now: float) -> Outgoing:
+        """Runs a worker's queued requests, as far as the write fence lets them."""
+        outgoing: Outgoing = []
+        while session.queue and not self._fence.holds(session.queue[0]):
+            call = session.queue.popleft()
+            request = call.request
+            if request.effect is not Effect.READ:
+                session.written = max(session.written, call.seq)
+            if request.effect is Effect.WRITE and getattr(request, "push", True):
+                session.last_change = call.seq
+            outgoing += self._run(call, call.seq <= session.in_checkpoint, now)
+        if session.queue:
+            self._queued.add(session.process[0])
+        return outgoing
+
+    def _run(self, call: Call[Any], is_applied: bool, now: float) -> Outgoing:
+        if isinstance(call.request, m.Transfer):
+            return self._respond(self.checkpoints.begin(call, now))
+        try:
+            outcome = (self._handlers.repeat if is_applied else self._handlers.run)(call)
+        except Exception as error:
+            outcome = m.Failure.of(error)
+        if isinstance(outcome, WaitCondition):
+            return self._respond(self._waits.park(call, outcome, now))
+        response = m.Response(self.shard.id.number, call.seq, outcome, is_rounded=call.is_rounded)
+        if call.request.effect is not Effect.READ:
+            response.counts = self.shard.counts
+            kept = response
+            if isinstance(outcome, m.Pushed):  # Its values are too large to keep.
+                kept = replace(response, reply=replace(outcome, dense={}, rows=[], changes={}))
+            self.sessions[call.worker].record(call.seq, kept, lacks_pull=kept is not response)
+        return [(self.membership.members[call.worker].peer, response)]
+
+    def _respond(self, answers: list[Answer]) -> Outgoing:
+        """Answers requests that waited. These are kept whole, since the tables move on at once."""
+        outgoing: Outgoing = []
+        for call, reply, lost, verdict in answers:
+            if member := self.membership.find(call.process):
+                number, counts = self.shard.id.number, self.shard.counts
+                response = m.Response(
+                    number, call.seq, reply, counts, list(lost), verdict, call.is_rounded
+                )
+                self.sessions[call.worker].record(call.seq, response, lacks_pull=False)
+                outgoing.append((member.peer, response))
+        return outgoing
+
+    def _repeat(self, member: Member, session: Session, call: Call[Any], now: float) -> Outgoing:
+        """Answers a request that came before, and applies none of it."""
+        has_left = member.state in (State.STOPPED, State.FAILED)
+        if call.seq <= session.acked or call.seq in self._held(session) or self._fence.holds_reads:
+            return []
+        if has_left and not isinstance(call.request, m.Leave):
+            return []
+        if call.seq not in session.responses:
+            return self._run(call, True, now)
+        response, lacks_pull = session.responses[call.seq]
+        if lacks_pull:
+            assert isinstance(response.reply, m.Pushed)
+            reply = replace(response.reply, dense={}, rows=[], changes={})
+            response = replace(response, reply=self.shard.read(call.request.pull, call, reply))
+        return [(member.peer, response)]
+
+    def _held(self, session: Session) -> list[int]:
+        worker = session.process[0]
+        parked = self._waits.parked.get(worker)
+        calls = parked and parked.call, self.checkpoints.call_of(worker), *session.queue
+        return [call.seq for call in calls if call and call.process == session.process]
+
+    def _answer_probe(
+        self, peer: bytes, member: Member | None, probe: m.Probe, now: float
+    ) -> Outgoing:
+        worker, report = probe.worker, m.Report(probe.shard, probe.number)
+        if self._fence.drops_requests():
+            waiting = f"it waits for {self.checkpoints.activity}"
+            return [(peer, replace(report, held=probe.unanswered, waiting=waiting))]
+        if member is None:
+            if probe.resume is None:
+                return [(peer, replace(report, is_unknown=True))]
+            member = self._handlers.resume(peer, probe, probe.resume, now)
+            # The checkpoint has left a session for each process that it knew.
+            if worker not in self.sessions or self.sessions[worker].process != probe.process:
+                self.sessions[worker] = Session(probe.process)
+        session, outgoing = self.sessions[worker], []
+        session.expect(probe.unanswered, probe.last)
+        if probe.ended and not self._fence.is_frozen:
+            outgoing = self._respond(self._waits.follow(worker, *probe.ended))
+        report.held, report.restart = self._held(session), member.restart
+        report.waiting = self.why_waiting(worker, now)
+        if session.queue and self._fence.holds_writes and not report.waiting:
+            report.waiting = f"{self.checkpoints.activity} holds its request back"
+        return [*outgoing, (peer, report)]
+
+    def _settle(self, now: float) -> Outgoing:
+        outgoing: Outgoing = []
+        queued, self._queued = sorted(self._queued), set()
+        for session in (self.sessions[worker] for worker in queued):
+            if self.membership.find(session.process):
+                outgoing += self._run_queue(session, now)
+        while answers := self._waits.settle(self._fence.is_frozen):
+            outgoing += self._respond(answers)
+        return outgoing

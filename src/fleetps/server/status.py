@@ -1,0 +1,108 @@
+"""What a server tells of itself. docs/watching.md lists the fields, whose names are public."""
+
+import bisect
+import itertools
+from collections import defaultdict, deque
+from collections.abc import Iterator
+from typing import Any
+
+from fleetps.server.dispatcher import Dispatcher
+from fleetps.server.node import Node
+
+Fields = dict[str, Any]
+
+BOUNDS_S = [25e-6 * 2 ** (n / 2) for n in range(40)]  # The buckets' upper bounds, up to 18 s.
+_WINDOW_S = 10
+_ADDED_UP = ("weights", "rows", "bytes", "waiting", "evicted")  # Over a server's shards.
+
+
+def describe(node: Node, now: float) -> Fields:
+    shards = list(node.shards.values())
+    tables: dict[str, Fields] = {}
+    for key, table in (pair for shard in shards for pair in _tables(shard)):
+        held = tables.get(key, {})
+        tables[key] = table | {f: table[f] + held[f] for f in _ADDED_UP if f in held}
+    return {
+        "index": node.memory.server,
+        "servers": node.placement.server_count if node.placement else 1,
+        "tables_bytes": node.memory.nbytes,
+        "limit_bytes": node.memory.max_bytes,
+        "updates": max((each.shard.counts.updates for each in shards), default=0),
+        "activity": next((s.checkpoints.activity for s in shards if s.checkpoints.is_busy), None),
+        "tables": list(tables.values()),
+        "workers": list(_workers(shards[0], now)) if shards else [],
+        "device": node.options.device,
+    }
+
+
+def _tables(dispatcher: Dispatcher) -> Iterator[tuple[str, Fields]]:
+    shard = dispatcher.shard
+    for key, dense in shard.dense.items():
+        sizes = {"weights": dense.size, "bytes": dense.nbytes}
+        yield key, {"name": key, "kind": "dense", **sizes, "steps": int(dense.steps.max(initial=0))}
+    parameters = (p for entry in dispatcher.registry.entries.values() for p in entry.parameters)
+    stock = {p.table: p.name for p in parameters if p.kind == "stock" and p.name}
+    for key, table in shard.sparse.items():
+        name = f"{stock[key]} ({key})" if key in stock else shard.specs[key].name
+        sizes = {"rows": len(table), "dim": table.dim, "bytes": table.nbytes}
+        counts = {"steps": table.step, "waiting": table.waiting, "evicted": table.evicted}
+        yield key, {"name": name, "kind": "sparse", **sizes, **counts}
+
+
+def _workers(dispatcher: Dispatcher, now: float) -> Iterator[Fields]:
+    for worker, member in enumerate(dispatcher.membership.members):
+        yield {
+            "worker": worker,
+            "state": member.state.name.lower(),
+            "step": member.clock,
+            "staleness": member.staleness,
+            "last_contact_s": now - member.contact_at if member.has_joined else None,
+            "last_request_s": now - member.requested_at if member.has_joined else None,
+            "waiting": dispatcher.why_waiting(worker, now),
+        }
+
+
+class RequestTimes:
+    """Counts a server's requests, and how long each took it."""
+
+    def __init__(self) -> None:
+        self._buckets: dict[str, list[int]] = defaultdict(lambda: [0] * (len(BOUNDS_S) + 1))
+        self._total_s: dict[str, float] = defaultdict(float)
+        self._past: deque[tuple[float, dict[str, list[int]]]] = deque(maxlen=_WINDOW_S)
+
+    def note(self, op: str, duration_s: float) -> None:
+        self._buckets[op][bisect.bisect_left(BOUNDS_S, duration_s)] += 1
+        self._total_s[op] += duration_s
+
+    def add_time(self, op: str, duration_s: float) -> None:
+        """Adds the time of delayed requests, which were counted when they came."""
+        self._total_s[op] += duration_s
+
+    def tick(self, now: float) -> None:
+        if not self._past or now >= self._past[-1][0] + 1:
+            self._past.append((now, {op: list(counts) for op, counts in self._buckets.items()}))
+
+    def summary(self, now: float) -> Fields:
+        """The rate and the quantiles cover the last ten seconds, and the rest covers all time."""
+        since, before = self._past[0] if self._past else (now, {})
+        summary = {}
+        for op, counts in self._buckets.items():
+            earlier = before.get(op, [0] * len(counts))
+            recent = [count - was for count, was in zip(counts, earlier, strict=True)]
+            summary[op] = {
+                "count": sum(counts),
+                "total_s": self._total_s[op],
+                "per_s": sum(recent) / max(now - since, 1e-3),
+                "p50_s": _quantile(recent, 0.5),
+                "p99_s": _quantile(recent, 0.99),
+                "buckets": list(counts),
+            }
+        return summary
+
+
+def _quantile(counts: list[int], share: float) -> float | None:
+    """Gives the upper bound of the bucket in which the quantile lies."""
+    ends = list(itertools.accumulate(counts))
+    if not ends[-1]:
+        return None
+    return BOUNDS_S[min(bisect.bisect_left(ends, share * ends[-1]), len(BOUNDS_S) - 1)]

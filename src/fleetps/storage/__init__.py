@@ -1,0 +1,1 @@
+"""A shard's tables. This package knows no socket, no clock and no waiting."""

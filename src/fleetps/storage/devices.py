@@ -1,0 +1,61 @@
+"""Where a server keeps its tables."""
+
+import functools
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from fleetps import _native
+from fleetps.common import cuda_module
+from fleetps.errors import ConfigurationError
+from fleetps.protocol.placement import ShardId
+from fleetps.storage.dense import DenseTable
+
+_SETTING = "--device (FLEETPS_DEVICE)"
+
+
+class GpuMemory(NamedTuple):
+    """Other processes and a worker's model share it, so what is free is asked each time."""
+
+    free_bytes: Callable[[], int]
+    rows_bytes: Callable[[int, int], int]  # Of that many rows of that width, in whole chunks.
+    in_whole_pages: Callable[[int], int]
+    held_bytes: Callable[[_native.SparseTable], int]
+    # Gives each empty table the memory for that many rows, or raises MemoryError. It shares out
+    # that of the tables in the second list first, so those must be out of use before a row comes.
+    reserve_rows: Callable[[list[tuple[_native.SparseTable, int]], list[_native.SparseTable]], None]
+
+
+class Device(NamedTuple):
+    sparse_table: Callable[..., _native.SparseTable]
+    dense_table: Callable[[Sequence[int], ShardId], DenseTable]
+    gpu: GpuMemory | None = None
+
+
+def open_device(name: str) -> Device:
+    if name == "cpu":
+        return Device(_native.SparseTable, DenseTable)
+    if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
+        raise ConfigurationError(f"{_SETTING} is {name!r}. Use cpu, cuda, or such as cuda:1.")
+    module, index = cuda_module.load(f"{_SETTING} is {name}"), int(match[1] or 0)
+    try:
+        if index >= (count := module.count_devices()):
+            raise RuntimeError(f"the last GPU that it sees is cuda:{count - 1}")
+        gpu = module.Device(index)
+    except (RuntimeError, MemoryError) as error:
+        cause = "it has no memory free" if isinstance(error, MemoryError) else error
+        raise ConfigurationError(
+            f"{_SETTING} is {name}, which this server cannot use: {cause}. Check "
+            "CUDA_VISIBLE_DEVICES, run `fleetps doctor`, or use cpu."
+        ) from None
+    return Device(
+        functools.partial(module.SparseTable, gpu),
+        functools.partial(DenseTable, make_columns=functools.partial(module.Columns, gpu)),
+        GpuMemory(
+            gpu.free_bytes,
+            module.rows_bytes,
+            module.in_whole_pages,
+            module.held_bytes,
+            module.reserve_rows,
+        ),
+    )

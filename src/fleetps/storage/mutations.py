@@ -1,0 +1,67 @@
+"""The changes that `Shard.apply` takes. Some are a worker's requests, exactly as they arrive."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from fleetps import _native
+from fleetps.protocol.messages import Counts, Push, SetSteps, Shrink, WriteDense, WriteRows
+from fleetps.protocol.specs import Floats, TableSpec
+from fleetps.storage.dense import DenseTable
+
+
+class ApplyPush(NamedTuple):
+    """The dense tables in `pulls` are read in the same pass, `lookahead` updates further on."""
+
+    push: Push
+    pulls: Collection[str] = ()
+    lookahead: float = 0
+
+
+class AddDense(NamedTuple):
+    """A table that exists already keeps its values."""
+
+    key: str
+    sizes: list[int]
+    columns: int
+    made: DenseTable | None = None  # A load has taken this table's GPU memory in advance.
+
+
+class AddSparse(NamedTuple):
+    """A table that exists already keeps its values, and gains room for that much state."""
+
+    key: str
+    spec: TableSpec
+    state_floats: int = 0
+
+
+class ReplaceSparse(NamedTuple):
+    """A load first puts None here to free the old rows, and later the table that it has filled."""
+
+    key: str
+    spec: TableSpec
+    table: _native.SparseTable | None
+
+
+class LoadDense(NamedTuple):
+    key: str
+    start: int
+    columns: Floats
+
+
+class FinishLoad(NamedTuple):
+    steps: list[tuple[str, int, int]]  # A dense table's key, a parameter's position, and its steps.
+    counts: Counts
+
+
+Mutation = (
+    ApplyPush
+    | WriteDense
+    | WriteRows
+    | SetSteps
+    | Shrink
+    | AddDense
+    | AddSparse
+    | ReplaceSparse
+    | LoadDense
+    | FinishLoad
+)

@@ -1,0 +1,305 @@
+"""One shard's tables. Every change to them goes through `Shard.apply`."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, ClassVar, TypeVar, overload
+
+import msgspec
+
+from fleetps import _native
+from fleetps.errors import (
+    CheckpointMismatchError,
+    ConfigurationError,
+    FleetError,
+    ModelMismatchError,
+    ServerUnavailableError,
+)
+from fleetps.protocol import messages as m
+from fleetps.protocol.limits import MAX_MESSAGE_BYTES, MAX_TABLES
+from fleetps.protocol.placement import ShardId
+from fleetps.protocol.specs import Floats, RuleSettings, TableSpec, native_settings
+from fleetps.storage import mutations
+from fleetps.storage.changes import ChangeTracker
+from fleetps.storage.dense import Allocate, DenseTable, fresh_floats
+from fleetps.storage.memory import TableMemory
+
+_Pulled = TypeVar("_Pulled", bound=m.Pulled)
+
+_ADD = _native.Settings(_native.Rule.add)
+
+
+@dataclass(slots=True)
+class Caller:
+    """On whose behalf a shard reads or changes its tables."""
+
+    worker: int = -1
+    seq: int = 0
+    # It may give memory that the worker uses again, so such a reply must be sent and not kept.
+    allocate: Allocate = fresh_floats
+
+
+_NOBODY = Caller()
+
+
+class Shard:
+    def __init__(self, id: ShardId, memory: TableMemory) -> None:
+        self.id, self.memory = id, memory
+        self.dense: dict[str, DenseTable] = {}
+        self.sparse: dict[str, _native.SparseTable] = {}
+        self.specs: dict[str, TableSpec] = {}
+        self.trackers: dict[str, ChangeTracker] = {}
+        self.counts = m.Counts()  # Replace it, and never mutate it, since replies keep it.
+        self.source = ""  # The checkpoint whose declarations made the tables, if there is one.
+        self.has_lost_tables = False  # A worker has missed them here, and no load has come since.
+        self._generation = os.urandom(8)
+        self._settings: tuple[list[RuleSettings], dict[int | None, _native.Settings]] = [], {}
+
+    @property
+    def table_count(self) -> int:
+        return len(self.dense) + len(self.sparse)
+
+    @overload
+    def apply(self, mutation: mutations.ApplyPush, caller: Caller = ...) -> m.Pushed: ...
+    @overload
+    def apply(self, mutation: mutations.Mutation, caller: Caller = ...) -> m.Reply: ...
+    def apply(self, mutation: mutations.Mutation, caller: Caller = _NOBODY) -> m.Reply:
+        """Makes the change, and returns what to tell the caller. A push needs `check` first."""
+        return self._APPLY[type(mutation)](self, mutation, caller) or m.Reply()
+
+    def check(self, push: m.Push, pull: m.Pull) -> None:
+        """Refuses an update whole, before any of it is applied."""
+        if push and self.has_lost_tables:
+            raise lost_tables_error()
+        settings = self._native_settings(push)
+        for dense in push.dense:
+            self.dense[dense.key].check(dense.flags, dense.values)
+        for rows in push.rows:
+            if rows.values.size != rows.ids.size * self.sparse[rows.key].dim:
+                raise ValueError(f"the gradients of {rows.key} are not one row for each id")
+        parts: list[m.DensePush | m.RowPush] = [*push.dense, *push.rows]
+        for part in parts:
+            if part.group not in settings:
+                raise ValueError(f"there are no settings for {part.key}")
+            _require_finite(part.values, part.key)
+        self.check_pull(pull)
+
+    def check_pull(self, pull: m.Pull) -> None:
+        if unknown := set(pull.dense) - self.dense.keys():
+            raise KeyError(*unknown)
+        _require_small(sum(rows.ids.size * self.sparse[rows.key].dim for rows in pull.rows))
+
+    def check_spec(self, key: str, spec: TableSpec) -> None:
+        """A spec that has no rule yet agrees with any rule."""
+        held = self.specs.get(key, spec)
+        fields = [f for f in spec.__struct_fields__ if f != "rule" or (spec.rule and held.rule)]
+        if differing := [field for field in fields if getattr(spec, field) != getattr(held, field)]:
+            mine, theirs = (
+                ", ".join(f"{field}={getattr(each, field)!r}" for field in differing)
+                for each in (spec, held)
+            )
+            raise self.mismatch_error(
+                f"{key} has {mine} on this worker, but {theirs} on the servers. ",
+                "Build it the same way on every worker, or give it another name.",
+            )
+
+    def mismatch_error(self, message: str, advice: str) -> ModelMismatchError:
+        if not self.source:
+            return ModelMismatchError(message + advice)
+        return CheckpointMismatchError(
+            f"{message}The servers took their model from the checkpoint {self.source}. To load "
+            "what matches another, load it after distributed_optimizer instead, with "
+            "fleet.load_model(dirname, strict=False)."
+        )
+
+    def read(self, pull: m.Pull, caller: Caller, reply: _Pulled) -> _Pulled:
+        """Fills `reply` in. Dense values that it has already are not read again."""
+        for key in pull.dense:
+            if key not in reply.dense:
+                reply.dense[key] = self.dense[key].pull(caller.allocate)
+        for rows in pull.rows:
+            table = self.sparse[rows.key]
+            out = caller.allocate(rows.ids.size * table.dim)
+            reply.rows.append(table.read(rows.ids, rows.column, rows.unknown_as_zeros, out))
+        for key, installed_seq in pull.changes:
+            ids = self.trackers[key].take(caller.worker, caller.seq, installed_seq)
+            reply.changes[key] = ids, self.sparse[key].read(ids, 0, True)
+        return reply
+
+    def scan(self, scan: m.Scan) -> m.Piece:
+        table = self.sparse[scan.key]
+        ids = table.scan(scan.first, scan.last)
+        _require_small(ids.size * table.dim)
+        return m.Piece(ids, table.read(ids, 0, True), scan.last < table.end, self._generation)
+
+    def describe(self, key: str) -> m.Description:
+        if key in self.dense:
+            return m.Description(0, self.dense[key].steps.tolist())
+        return m.Description(len(self.sparse[key]), [self.sparse[key].step])
+
+    def track_changes(self, key: str, worker: int, has_missed_some: bool = False) -> None:
+        table = self.sparse[key]
+        unseen = table.scan(0, table.end) if has_missed_some else None
+        self.trackers.setdefault(key, ChangeTracker()).track(worker, unseen)
+
+    def _push(self, mutation: mutations.ApplyPush, caller: Caller) -> m.Pushed:
+        (push, pulls, lookahead), reply = mutation, m.Pushed()
+        if not push:
+            return reply
+        settings = self._native_settings(push)
+        self.counts = msgspec.structs.replace(self.counts, updates=self.counts.updates + 1)
+        for dense in push.dense:
+            key, allocate = dense.key, caller.allocate if dense.key in pulls else None
+            try:
+                overflowed, pulled = self.dense[key].push(
+                    settings[dense.group], dense.flags, dense.values, lookahead, allocate
+                )
+            except MemoryError:
+                reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
+                continue
+            reply.overflows += [(key, position) for position in overflowed]
+            if pulled:
+                reply.dense[key] = pulled
+        for rows in push.rows:
+            key = rows.key
+            try:
+                row, refused = self.sparse[key].push(settings[rows.group], rows.ids, rows.values)
+            except MemoryError:
+                reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
+                continue
+            if row is not None:
+                reply.overflows.append((key, row))
+            if refused:
+                reply.full = str(self._refusal(key, refused))
+            if tracker := self.trackers.get(key):
+                tracker.note(rows.ids)
+        return reply
+
+    def _native_settings(self, push: m.Push) -> dict[int | None, _native.Settings]:
+        """By parameter group. They are mostly those of the push before, so the last are kept."""
+        if not push.settings:
+            return {None: _ADD}
+        if push.settings != self._settings[0]:
+            groups = enumerate(map(native_settings, push.settings))
+            self._settings = push.settings, dict([(None, _ADD), *groups])
+        return self._settings[1]
+
+    def _write_dense(self, write: m.WriteDense, _: Caller) -> None:
+        try:
+            table = self.dense[write.key]
+            table.write(write.column, write.flags, write.values, initial=write.is_initial)
+        except MemoryError:
+            raise self._no_room_for_state(write.key) from None
+        self._count_edit()
+
+    def _write_rows(self, write: m.WriteRows, caller: Caller) -> None:
+        _require_finite(write.values, write.key)
+        try:
+            refused = self.sparse[write.key].write(write.ids, write.column, write.values)
+        except MemoryError:
+            raise self._no_room_for_state(write.key) from None
+        self._count_edit()
+        if tracker := self.trackers.get(write.key):
+            tracker.note(write.ids, known_to=caller.worker)
+        if refused:
+            raise self._refusal(write.key, refused)
+
+    def _set_steps(self, write: m.SetSteps, _: Caller) -> None:
+        if write.key in self.dense:
+            self.dense[write.key].steps[:] = write.steps
+        else:
+            (self.sparse[write.key].step,) = write.steps
+        self._count_edit()
+
+    def _shrink(self, shrink: m.Shrink, _: Caller) -> m.Number:
+        self._count_edit()
+        rule = shrink.part, shrink.max_age, shrink.min_count
+        return m.Number(sum(self.sparse[key].shrink(*rule) for key in shrink.keys))
+
+    def _add_dense(self, add: mutations.AddDense, _: Caller) -> None:
+        if add.key not in self.dense:
+            self._check_new(add.key)
+            self.dense[add.key] = self.memory.make_dense(*add, self.id)
+
+    def _add_sparse(self, add: mutations.AddSparse, _: Caller) -> None:
+        key, spec, state_floats = add
+        self.check_spec(key, spec)
+        if key not in self.sparse:
+            self._check_new(key)
+            self.sparse[key] = self.memory.make_sparse(spec, self.id)
+        if spec.rule or key not in self.specs:
+            self.specs[key] = spec
+        try:
+            self.sparse[key].reserve(state_floats)
+        except MemoryError:
+            raise self._no_room_for_state(key) from None
+
+    def _replace_sparse(self, replace: mutations.ReplaceSparse, _: Caller) -> None:
+        key, self.specs[replace.key], table = replace
+        self._generation = os.urandom(8)
+        if table is None:
+            self.sparse.pop(key, None)
+            return
+        self.sparse[key] = table
+        if tracker := self.trackers.get(key):  # Geo workers must take every row again.
+            tracker.note(table.scan(0, table.end))
+
+    def _load_dense(self, load: mutations.LoadDense, _: Caller) -> None:
+        self.dense[load.key].load(load.start, load.columns)
+
+    def _finish_load(self, finish: mutations.FinishLoad, _: Caller) -> None:
+        for key, position, steps in finish.steps:
+            self.dense[key].mark_loaded(position, steps)
+        self.counts, self.has_lost_tables = finish.counts, False
+
+    _APPLY: ClassVar[dict[type, Callable[[Any, Any, Caller], m.Reply | None]]] = {
+        mutations.ApplyPush: _push,
+        m.WriteDense: _write_dense,
+        m.WriteRows: _write_rows,
+        m.SetSteps: _set_steps,
+        m.Shrink: _shrink,
+        mutations.AddDense: _add_dense,
+        mutations.AddSparse: _add_sparse,
+        mutations.ReplaceSparse: _replace_sparse,
+        mutations.LoadDense: _load_dense,
+        mutations.FinishLoad: _finish_load,
+    }
+
+    def _count_edit(self) -> None:
+        self.counts = msgspec.structs.replace(self.counts, edits=self.counts.edits + 1)
+
+    def _check_new(self, key: str) -> None:
+        if key in self.dense or key in self.sparse:
+            raise ValueError(f"{key!r:.80} cannot be a new table's key")
+        if self.table_count >= MAX_TABLES:
+            raise ConfigurationError(
+                f"{key} is one over the limit of {MAX_TABLES:,} tables. Let features share a "
+                "table, with fleetps.hash_ids to keep their ids apart."
+            )
+
+    def _no_room_for_state(self, key: str) -> FleetError:
+        return self.memory.full_error(f"the optimizer state of {key} does not fit")
+
+    def _refusal(self, key: str, ids: int) -> FleetError:
+        return self.memory.full_error(f"{key} has no room for {ids:,} new ids, which got no rows")
+
+
+def lost_tables_error() -> ServerUnavailableError:
+    return ServerUnavailableError(
+        "this server was restarted in the middle of a job, and has lost its tables. Start the job "
+        "again and load a checkpoint, or restart the server once more to train from nothing. With "
+        "--checkpoint-dir and --save-every, a server comes back from its own save."
+    )
+
+
+def _require_finite(values: Floats, key: str) -> None:
+    if not _native.all_finite(values):
+        raise FleetError(f"values for {key} are not finite float32. Nothing of it was applied.")
+
+
+def _require_small(floats: int) -> None:
+    if 4 * floats > MAX_MESSAGE_BYTES:
+        raise FleetError(
+            f"a pull asks for {4 * floats:,} bytes, and a message holds {MAX_MESSAGE_BYTES:,}. "
+            "Look fewer ids up at once."
+        )

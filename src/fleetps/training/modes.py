@@ -1,0 +1,204 @@
+"""The modes of an optimizer's step: what each pushes, and when it takes the servers' weights."""
+
+import logging
+from collections.abc import Callable, Collection
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from fleetps.client.client import Ticket
+from fleetps.dense import precision
+from fleetps.dense.group import DenseGroup
+from fleetps.dense.precision import Closure
+from fleetps.errors import ConfigurationError, NonFiniteGradientError
+from fleetps.protocol import messages as m
+from fleetps.protocol.specs import RuleSettings
+from fleetps.strategy import DistributedStrategy
+from fleetps.training import push
+from fleetps.training.pipeline import Pipeline
+from fleetps.training.plan import Plan
+from fleetps.training.push import Gradients
+from fleetps.training.worker import Worker
+from fleetps.util import signals
+
+log = logging.getLogger(__name__)
+
+
+class StepInput(NamedTuple):
+    number: int  # Errors name the step by this.
+    closure: Closure | None  # Only an optimizer that runs on the worker is given one.
+    found_inf: Tensor | None  # GradScaler's verdict, if it is on a GPU and has not been read yet.
+    clears: bool  # Whether the tables' gradients are cleared as they are taken.
+
+
+class ServerStep:
+    """Pushes the gradients, and the servers apply the rule. The other modes build on this one."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        plan: Plan,
+        strategy: DistributedStrategy,
+        inner_step: Callable[..., Any],
+    ) -> None:
+        self.strategy, self.pipeline = strategy, Pipeline(worker, plan)
+        self._worker, self._plan, self._inner_step = worker, plan, inner_step
+        self._progress = self.pipeline.progress
+        self._has_sent_edits = False  # A reply from before an edit must not be installed over it.
+        self._rounded_edits = 0  # Edits, other than loads, to weights that came as bfloat16.
+        self._told_of_edits = worker.rank.worker_num == 1
+
+    def compute(self, step: StepInput) -> tuple[Any, Gradients]:
+        """Returns the closure's result and what to push. Raises if that is not finite."""
+        return None, self._gradients(step)
+
+    def send(self, gradients: Gradients) -> int | None:
+        """Returns how many pushes may stay unanswered, or None if nothing needs waiting for."""
+        strategy, progress, pipeline = self.strategy, self._progress, self.pipeline
+        settings = self._plan.settings()
+        self.send_edits(gradients.unedited)
+        with signals.critical:
+            progress.clock += 1
+            progress.global_step += gradients.is_update
+            bound = strategy.max_staleness
+            needs_floor = 0 if bound is None else progress.clock - bound
+            pipeline.is_held = strategy.mode == "sync" or needs_floor > progress.floor
+            keep = 0 if pipeline.is_held or self._has_sent_edits else strategy.max_pending
+            stamps = progress.stamps(
+                int(gradients.is_update), needs_floor, self._looks_ahead(settings)
+            )
+            pipeline.send(gradients, settings, self.pull(), stamps, keep, self._is_rounded)
+        return keep
+
+    def pull(self) -> m.Pull:
+        """What a request must ask for, so that its reply can be installed."""
+        return m.Pull([group.key for group in self._plan.dense])
+
+    def install(self, ticket: Ticket[m.Pulled]) -> None:
+        assert ticket.replies is not None
+        with signals.critical:  # Half an installation would look like an edit.
+            for group in self._plan.dense:
+                group.install(ticket.replies)
+            self._progress.update(ticket.replies, self.pipeline.unanswered_updates)
+            self._has_sent_edits = False
+
+    def send_edits(self, unedited: Collection[DenseGroup] = ()) -> None:
+        """Sets on the servers what the user has changed outside the optimizer."""
+        edited, index = None, self._worker.rank.index
+        for group in self._plan.dense:
+            is_load = bool(group.loaded)
+            if label := group.send_edits(only_loads=self._plan.steps_locally or group in unedited):
+                self._has_sent_edits, edited = True, edited if is_load else label
+                if not self._told_of_edits:
+                    self._told_of_edits = True
+                    log.warning(
+                        "worker %d edited %s outside its optimizer. Edited values replace the "
+                        "servers' for every worker; to start from given weights, load them before "
+                        "distributed_optimizer.", index, label,
+                    )  # fmt: skip
+        if edited and self._is_rounded:
+            self._rounded_edits += 1
+            if not self._is_rounded:
+                log.warning(
+                    "worker %d edits %s again and again, and edits of rounded weights erase small "
+                    "updates. Its steps travel as float32 from now on, despite wire_dtype.",
+                    index, edited,
+                )  # fmt: skip
+
+    def flush(self) -> None:
+        """Sends all that this worker has changed, and waits for every push."""
+        self.send_edits()
+        self.pipeline.collect(0)
+
+    def before_save(self) -> None:
+        """Pushes in flight come before the save anyway, so training can go on undisturbed."""
+        self.send_edits()
+
+    def discard_changes(self) -> None:
+        """Drops what this worker has changed and not sent, because a checkpoint was loaded."""
+        for group in self._plan.dense:
+            group.loaded.clear()
+            group.revert(group.all)
+
+    def note_new_groups(self) -> None:
+        """The plan has gained parameters."""
+
+    @property
+    def _is_rounded(self) -> bool:
+        return self.strategy.wire_dtype == "bfloat16" and self._rounded_edits < 2
+
+    def _looks_ahead(self, settings: list[RuleSettings]) -> bool:
+        if self._has_sent_edits:  # An edit after each step would store extrapolated values.
+            return False
+        if self.strategy.lookahead is not None:
+            return self.strategy.lookahead
+        # Without momentum, an update says little about the next ones.
+        return self._worker.rank.worker_num > 1 and all(
+            values.get("beta1") or values.get("momentum") for _, values in settings
+        )
+
+    def _gradients(self, step: StepInput) -> Gradients:
+        plan = self._plan
+        for table in plan.tables:
+            if table.is_copied and not table.placeholder.requires_grad:
+                table.is_copied = False  # One warning is enough.
+                log.warning(
+                    "%s is frozen, and does not train. A copy of its module shares the table, so "
+                    "freezing the copy freezes both: run the copy under torch.no_grad() instead.",
+                    table.label,
+                )
+        if step.found_inf is None and plan.is_on_host():
+            gradients = push.collect_on_host(plan, step.clears)
+        else:
+            gradients = push.collect_on_gpu(plan, step.clears, step.found_inf, self._preload)
+        if plan.rule.name == "SparseAdam":
+            for group, flags, _ in gradients.dense:
+                if any(flags):
+                    raise ConfigurationError(
+                        f"{group.label(flags.index(1))} has a dense gradient, which SparseAdam "
+                        "does not take. Use Adam, which here trains sparse tables too."
+                    )
+        return self._checked(gradients, "the gradient of", step)
+
+    def _preload(self) -> bool:
+        return self.pipeline.preload(self.strategy.max_pending)
+
+    def _checked(self, gradients: Gradients, subject: str, step: StepInput) -> Gradients:
+        if problem := gradients.find_nonfinite():
+            raise NonFiniteGradientError(
+                f"{subject} {problem} (worker {self._worker.rank.index}, step {step.number}).\n"
+                "Nothing was pushed. Run the step under fleetps.trace_nonfinite(model) to find "
+                'where it began, or wrap with strategy.on_nonfinite = "skip".'
+            )
+        return gradients
+
+    def _step_inner(self, closure: Closure | None = None) -> Any:
+        plan = self._plan
+        return precision.step_unrounded(plan.dense, plan.optimizer, self._inner_step, closure)
+
+    def _step_on_worker(self, step: StepInput) -> Any:
+        """Runs an optimizer that the servers have no rule for. Returns the closure's result."""
+
+        def checked_closure() -> Any:
+            loss = step.closure() if step.closure else None
+            self._gradients(step)  # It raises before a NaN can reach the optimizer's own state.
+            return loss
+
+        if step.closure:
+            return self._step_inner(checked_closure)
+        checked_closure()
+        self._step_inner()
+
+
+class WorkerStep(ServerStep):
+    """Runs the optimizer on the worker, and pushes the change that it made."""
+
+    def compute(self, step: StepInput) -> tuple[Any, Gradients]:
+        self.send_edits()
+        try:
+            loss = self._step_on_worker(step)
+            changes = Gradients([(g, *g.changes()) for g in self._plan.dense], is_update=True)
+        finally:
+            for group in self._plan.dense:  # Its own change comes back with the others'.
+                group.revert(group.all)
+        return loss, self._checked(changes, f"{self._plan.rule.name}'s change to", step)

@@ -1,0 +1,52 @@
+"""How far one optimizer has come, on this worker and in the whole job."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from fleetps.protocol.messages import Pulled, Pushed, Stamp
+
+
+class Staleness(NamedTuple):
+    """How many updates the servers made between giving out weights and getting their gradient."""
+
+    last: int = 0
+    mean: float = 0.0
+    max: int = 0
+
+
+class Progress:
+    def __init__(self, key: str, shard_count: int) -> None:
+        self.key = key
+        self.global_step = 0
+        self.staleness = Staleness()
+        self.clock = 0  # This worker's steps, with the dropped ones. A barrier may move it on.
+        self.floor = 0  # Under a bound, every running worker's clock is known to have reached this.
+        self.training = 1  # The number of workers that, as last heard, run and are in no barrier.
+        # For each shard, this has its global step when it gave out the weights that are held here.
+        self._seen: list[float] = [0] * shard_count
+        self._measured = 0
+
+    def stamps(self, weight: float, needs_floor: int, lookahead: bool) -> list[Stamp]:
+        """Makes a step's stamp for each shard."""
+        return [Stamp(self.key, weight, s, self.clock, needs_floor, lookahead) for s in self._seen]
+
+    def has_missed_steps(self) -> bool:
+        return self.global_step > self._seen[0]
+
+    def measure(self, replies: Sequence[Pushed]) -> None:
+        if replies[0].staleness is not None:
+            last = round(max(reply.staleness or 0 for reply in replies))
+            _, mean, most = self.staleness
+            self._measured += 1
+            self.staleness = Staleness(last, mean + (last - mean) / self._measured, max(most, last))
+
+    def update(self, replies: Sequence[Pulled], unanswered: int = 0, installs: bool = True) -> None:
+        """`unanswered` counts this worker's later updates, which the replies do not include."""
+        each = [reply.progress[self.key] for reply in replies]
+        floor = min(progress.floor for progress in each)
+        self.global_step = max(self.global_step, int(each[0].global_step + 1e-6) + unanswered)
+        self.clock = max(self.clock, floor)
+        if replies[0].training is not None:
+            self.training = replies[0].training
+        if installs:  # The bound is on the weights, so only what is in them counts.
+            self._seen, self.floor = [progress.global_step for progress in each], floor

@@ -1,0 +1,114 @@
+"""One step's gradients: collected from the parameters, checked whole, and routed to the shards."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fleetps import _native, ops
+from fleetps.client.router import Routed
+from fleetps.dense.flat import as_arrays, join
+from fleetps.dense.group import DenseGroup
+from fleetps.embedding.source import RoutedIds
+from fleetps.embedding.table import Table, name_id
+from fleetps.ops import transfer
+from fleetps.protocol.messages import DensePush, RowPush
+from fleetps.training.plan import Plan
+from fleetps.transport.codec import Joined
+
+
+@dataclass
+class Gradients:
+    """With nothing in it, it makes a step that only pulls."""
+
+    dense: list[tuple[DenseGroup, bytes, Tensor | Joined]] = field(default_factory=list)
+    # Each table comes with its parameter group, or with None if the values are changes to add.
+    rows: list[tuple[Table, int | None, RoutedIds, Tensor]] = field(default_factory=list)
+    is_update: bool = False
+    dense_are_changes: bool = False
+    # These two were found out while collecting. To ask a GPU again would mean another wait for it.
+    is_finite: bool = False
+    unedited: Collection[DenseGroup] = ()
+
+    def find_nonfinite(self) -> str | None:
+        if self.is_finite:
+            return None
+        for group, flags, flat in self.dense:
+            values = join(flat.parts) if isinstance(flat, Joined) else flat
+            if problem := group.find_nonfinite(flags, values):
+                return problem
+        for table, _, routed, sums in self.rows:
+            if (bad := ops.first_nonfinite(sums)) is not None:
+                row, column = divmod(bad, table.dim)
+                where = f"{name_id(int(routed.ids[row]))}, column {column}"
+                return f"{table.label} has {sums[row, column].item()} at {where}"
+        return None
+
+    def routed(self) -> tuple[list[Routed[DensePush]], list[Routed[RowPush]]]:
+        dense = []
+        for group, flags, flat in self.dense:
+            values, counts = group.route(flags, flat)
+            number = None if self.dense_are_changes else group.group
+            dense.append((DensePush(group.key, number, flags, values), counts))
+        rows = [
+            (RowPush(table.key, number, ids.numpy(), sums.numpy()), counts)
+            for table, number, (ids, counts), sums in self.rows
+        ]
+        return dense, rows  # type: ignore[return-value]
+
+
+def collect_on_host(plan: Plan, clears: bool) -> Gradients:
+    gradients, arrays = Gradients(is_update=True), []
+    for group in plan.dense:
+        flags, tensors = group.gradients()
+        gradients.dense.append((group, flags, Joined(parts := as_arrays(tensors))))
+        arrays += parts
+    for table, number in plan.tables.items():
+        if taken := table.gradient.take(clears):
+            gradients.rows.append((table, number, *taken))
+            arrays.append(taken[1].numpy())
+    gradients.is_finite = _native.all_finite(arrays)
+    return gradients
+
+
+def collect_on_gpu(
+    plan: Plan, clears: bool, found_inf: Tensor | None, meanwhile: Callable[[], bool]
+) -> Gradients:
+    """Flattens and checks the gradients on the GPU, and brings them over with one wait.
+
+    There is no update if `GradScaler` has set `found_inf`. Dense gradients that an optimizer on the
+    worker will use are only checked, and stay where they are.
+    """
+    sends_dense = not (plan.steps_locally or plan.rule.runs_on_worker)
+    gradients, alarms, edits = Gradients(is_update=True), [], {}
+    taken: dict[torch.device, list[tuple[Table, RoutedIds, Tensor]]] = defaultdict(list)
+    for table in plan.tables:
+        if gradient := table.gradient.take(clears):
+            taken[gradient[1].device].append((table, *gradient))
+    rows: list[tuple[Table, RoutedIds, Tensor]] = []
+    with transfer.Download() as download:
+        for group in plan.dense:
+            flags, tensors = group.gradients()
+            flat = torch.empty(0, dtype=torch.float32, device="cpu")
+            if tensors:
+                flat, is_bad = ops.flatten_checked([tensor.detach() for tensor in tensors])
+                alarms.append(download(is_bad))
+            gradients.dense.append((group, flags, download(flat) if sends_dense else flat))
+            if sends_dense:
+                edits[group] = download(group.find_edits())
+        # The sums are checked here and not as they are made, since clipping comes in between.
+        for entries in taken.values():
+            flat, is_bad = ops.flatten_checked([sums for *_, sums in entries])
+            alarms.append(download(is_bad))
+            parts = download(flat).split([sums.numel() for *_, sums in entries])
+            rows += [(t, r, p.view(s.shape)) for (t, r, s), p in zip(entries, parts, strict=True)]
+        found_inf = None if found_inf is None else download(found_inf)
+        download.meanwhile(meanwhile)
+    gradients.unedited = [group for group, flags in edits.items() if not flags.any()]
+    if found_inf:
+        return Gradients(unedited=gradients.unedited)
+    gradients.rows = [(t, plan.tables[t], *t.gradient.unless_cleared(r, s)) for t, r, s in rows]
+    gradients.is_finite = not any(alarm.any() for alarm in alarms)
+    return gradients

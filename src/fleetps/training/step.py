@@ -1,0 +1,289 @@
+"""The state machine of one optimizer's step, and what it does around barriers and checkpoints."""
+
+import contextlib
+import enum
+import functools
+import logging
+import types
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from fleetps.client.router import Router
+from fleetps.dense import loads, precision
+from fleetps.dense.precision import Closure
+from fleetps.embedding import gpu_ids, rewrite
+from fleetps.embedding.stock import StockTable
+from fleetps.errors import ConfigurationError, FleetError, NonFiniteGradientError
+from fleetps.protocol.messages import Refresh
+from fleetps.strategy import DistributedStrategy, consistency_of
+from fleetps.training import named_tables
+from fleetps.training.declare import declare
+from fleetps.training.geo import GeoStep
+from fleetps.training.modes import ServerStep, StepInput, WorkerStep
+from fleetps.training.plan import Plan, plan_groups
+from fleetps.training.push import Gradients
+from fleetps.training.rules import SERVER_RULES, rule_of
+from fleetps.training.worker import Worker
+from fleetps.util import signals, torch_compat
+from fleetps.util.text import is_milestone
+
+log = logging.getLogger(__name__)
+
+_AS_THEY_ARE = contextlib.nullcontext()
+
+
+class Phase(enum.Enum):
+    """A step goes through these in order, and is back at IDLE however it ends."""
+
+    IDLE = enum.auto()
+    COMPUTING = enum.auto()  # The mode collects the gradients, and checks that they are finite.
+    SENDING = enum.auto()
+    WAITING = enum.auto()  # Only here may a signal handler run, and so begin another call.
+    INSTALLING = enum.auto()
+
+
+class StepMachine:
+    """The caller of each method has the worker's turn."""
+
+    def __init__(
+        self,
+        worker: Worker,
+        optimizer: Optimizer,
+        strategy: DistributedStrategy,
+        siblings: "list[StepMachine]",
+    ) -> None:
+        """It joins `siblings`, which are the machines of the worker's other optimizers."""
+        rule, is_geo = rule_of(optimizer), strategy.mode == "geo"
+        if strategy.mode == "sync" and rule.runs_on_worker:
+            raise ConfigurationError(
+                f"sync mode steps on the servers, which have no rule for {rule.name}. Use one of "
+                f'these exact types: {SERVER_RULES}; or mode="async" or "geo".'
+            )
+        self.worker, self._siblings = worker, siblings
+        key, router = f"optimizer {len(siblings)}", Router(worker.client, strategy.timeout_s)
+        self.plan = Plan(key, optimizer, rule, router, steps_locally=is_geo)
+        # One backward pass may have fed both an optimizer that was wrapped earlier and this one.
+        self.plan.has_outdated_gradient = any(
+            p.has_outdated_gradient for p in worker.plans
+        ) and any(p.grad is not None for group in optimizer.param_groups for p in group["params"])
+        kind = GeoStep if is_geo else WorkerStep if rule.runs_on_worker else ServerStep
+        self.mode = kind(worker, self.plan, strategy, optimizer.step)
+        self.pipeline, self.progress = self.mode.pipeline, self.mode.pipeline.progress
+        self.phase, self.skipped, self._count = Phase.IDLE, 0, 0
+        self._group_sizes: list[int] = []
+        self._hooks = contextlib.ExitStack()
+        self.use(strategy)
+        self.declare_new_groups()
+        siblings.append(self)
+        worker.plans.append(self.plan)
+        vars(optimizer)["step"] = types.MethodType(_refuse_direct_step, optimizer)
+        precision.load_state_unrounded(optimizer)
+
+    def use(self, strategy: DistributedStrategy) -> None:
+        if consistency_of(strategy) != consistency_of(first := self.mode.strategy):
+            raise ConfigurationError(
+                f"{self.plan.key} was wrapped with mode={first.mode!r} and "
+                f"max_staleness={first.max_staleness}. Its mode, and whether it has a bound, "
+                "cannot change within a job: give them in the first call."
+            )
+        self.mode.strategy, router = strategy, self.plan.router
+        router.timeout_s, router.is_rounded = strategy.timeout_s, strategy.wire_dtype == "bfloat16"
+
+    def step(
+        self, closure: Closure | None, found_inf: Tensor | bool, scale: Tensor | None, clears: bool
+    ) -> Any:
+        """A step that drops its gradient still pulls, and so keeps up with the other workers."""
+        if (before := self.phase) not in (Phase.IDLE, Phase.WAITING):
+            raise FleetError(
+                f"{self.plan.key} was stepped from within its own step. Take that call out of the "
+                "closure or hook."
+            )
+        self.prepare()
+        gpu_ids.forget()
+        self._count += 1
+        if self._count == 2:  # Not at the first step, since a second optimizer may yet be wrapped.
+            self._warn_of_untrained_tables()
+        loss = None
+        if closure is not None and not self.plan.rule.runs_on_worker:
+            with signals.interruptible, torch.enable_grad():
+                loss, closure = closure(), None
+        try:
+            self.phase = Phase.COMPUTING
+            inner_loss, gradients = self._compute(closure, found_inf, scale, clears)
+            if clears:
+                self.plan.clear_gradients(tables_too=not gradients.is_update)
+            self.phase, self.worker.has_trained = Phase.SENDING, True
+            if (keep := self.mode.send(gradients)) is not None:
+                with signals.critical:
+                    self.phase = Phase.WAITING
+                    if ticket := self.pipeline.collect(keep):
+                        self.phase = Phase.INSTALLING
+                        self.mode.install(ticket)
+        finally:
+            self.phase = before
+        self.pipeline.raise_if_full()
+        return loss if closure is None else inner_loss
+
+    def prepare(self, resumes: bool = True) -> None:
+        """Catches up with what the user has done to the optimizer and its parameters."""
+        self.worker.client.check()
+        for machine in self._siblings if resumes else ():
+            machine.resume()
+        self.declare_new_groups()
+        for group in self.plan.dense:
+            group.check_form()
+
+    def resume(self) -> None:
+        """Takes up a wait for other workers that Ctrl-C cut short. A worker has one at a time."""
+        if self.pipeline.is_held:
+            with signals.critical:
+                self.pipeline.collect(0)
+
+    def declare_new_groups(self) -> None:
+        known = self._group_sizes
+        if (sizes := [len(group["params"]) for group in self.plan.optimizer.param_groups]) == known:
+            return
+        if sizes[: len(known)] != known:
+            raise ConfigurationError(
+                f"the groups of {self.plan.key} had {known} parameters and now have {sizes}. Add "
+                "parameters with add_param_group(), and remove none."
+            )
+        new, owners = plan_groups(self.plan, len(known), self.worker.plans, self.worker.reads)
+        declare(self.worker, self.plan, new, consistency_of(self.mode.strategy), self.progress)
+        self.plan.extend(new)
+        for hook in loads.watch(new.dense, owners):
+            self._hooks.callback(hook.remove)
+        self._group_sizes = sizes
+        self.mode.note_new_groups()
+
+    def flush(self) -> None:
+        """Sends all changes and waits for every push. The caller then installs fresh values."""
+        self.prepare()
+        self.mode.flush()
+
+    def before_collective(self) -> None:
+        if consistency_of(self.mode.strategy) in ("sync", "bounded"):
+            self.mode.send_edits()  # Sent later, they would undo the steps that others take.
+
+    def after_collective(self) -> None:
+        """Catches up, if the others stepped on further than the strategy lets weights be stale."""
+        progress, strategy = self.progress, self.mode.strategy
+        if strategy.mode == "sync":
+            is_behind = progress.has_missed_steps()
+        else:
+            bound = strategy.max_staleness
+            is_behind = bound is not None and progress.clock - bound > progress.floor
+        if is_behind:
+            self.pipeline.collect(0)
+            self._refresh()
+
+    def before_save(self) -> None:
+        """A save does not wait for a step that the shards hold, so a signal handler can save."""
+        self.prepare(resumes=False)
+        self.mode.before_save()
+
+    def before_load(self) -> None:
+        self.prepare()
+        self.pipeline.collect(0)
+
+    def after_load(self) -> None:
+        self.mode.discard_changes()
+        self.progress.global_step = 0  # It may fall.
+        self._refresh()
+        for table in self.plan.stock_tables:
+            table.refresh()
+
+    def finish(self) -> None:
+        """Leaves the model an ordinary one, with the servers' values."""
+        self._hooks.close()
+        with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
+            for table in self.plan.stock_tables:
+                steps.callback(table.refresh, functools.partial(self._undo_rewrite, table))
+            self.flush()
+            self._refresh()
+        self.pipeline.warn_if_full()
+
+    def _compute(
+        self, closure: Closure | None, found_inf: Tensor | bool, scale: Tensor | None, clears: bool
+    ) -> tuple[Any, Gradients]:
+        """Returns nothing to push if the gradient is outdated, overflowed or to be skipped."""
+        unread = None  # GradScaler's verdict on a GPU comes to the host with the gradients.
+        if isinstance(found_inf, Tensor) and not found_inf.is_cpu:
+            self._refuse_host_gradients(found_inf.device)
+            if not self.plan.rule.runs_on_worker:
+                unread, found_inf = found_inf, False
+        if self._drops_outdated_gradient() or found_inf:
+            return None, Gradients()
+        try:
+            with (
+                _AS_THEY_ARE if scale is None else precision.unscaled(self.plan.parameters(), scale)
+            ):
+                return self.mode.compute(StepInput(self._count, closure, unread, clears))
+        except NonFiniteGradientError as error:
+            if self.mode.strategy.on_nonfinite == "raise":
+                raise
+            self.skipped += 1
+            if is_milestone(self.skipped):
+                cause = str(error).partition("\n")[0]
+                log.warning("skipped a step (%d so far): %s", self.skipped, cause)
+            return None, Gradients()
+
+    def _refresh(self) -> None:
+        router = self.plan.router
+        ticket = router.client.submit(router.to_all(Refresh(self.mode.pull(), self.plan.key)))
+        router.wait(ticket)
+        self.mode.install(ticket)
+
+    def _undo_rewrite(self, table: StockTable) -> None:
+        table.gradient.unwatch()
+        for module, its_table in self.plan.rewrites:
+            if its_table is table:
+                rewrite.restore(module)
+
+    def _refuse_host_gradients(self, gpu: torch.device) -> None:
+        """For those, torch copies the scale and its flag to the host, and reads them unawaited."""
+        tables = (t for t in self.plan.tables if t.placeholder.grad is not None)
+        labels = [table.label for table in tables if table.placeholder.is_cpu]
+        for group in self.plan.dense:
+            if group.is_on_host and any(flags := group.gradients()[0]):
+                labels.append(group.label(flags.index(1)))
+        if labels:
+            raise ConfigurationError(
+                f"{labels[0]} has its gradient on the CPU, which a GradScaler on {gpu} cannot "
+                "check or unscale reliably. Nothing was pushed. Move its module with "
+                f".to('{gpu}') before distributed_optimizer; a SparseEmbedding's rows stay on the "
+                "servers."
+            )
+
+    def _drops_outdated_gradient(self) -> bool:
+        is_outdated, self.plan.has_outdated_gradient = self.plan.has_outdated_gradient, False
+        if is_outdated:
+            log.warning(
+                "worker %d drops one gradient: its loss was computed before distributed_optimizer "
+                "replaced this worker's weights with the servers'.",
+                self.worker.rank.index,
+            )
+        return is_outdated
+
+    def _warn_of_untrained_tables(self) -> None:
+        trained = {table for plan in self.worker.plans for table in plan.tables}
+        for table in set(named_tables.attached_to(self.worker.reads)) - trained:
+            if table.placeholder.grad is not None:
+                log.warning(
+                    "%s gets gradients, but no distributed optimizer holds it, so it does not "
+                    "train. Add its parameters() to one, or call requires_grad_(False).",
+                    table.label,
+                )
+
+
+def _refuse_direct_step(optimizer: Optimizer, closure: Closure | None = None) -> None:
+    raise FleetError(
+        f"step() was called on the {type(optimizer).__name__} that distributed_optimizer wrapped, "
+        "and would bypass the servers. Step the optimizer that it returned."
+    )
+
+
+torch_compat.mark_scheduled(_refuse_direct_step)

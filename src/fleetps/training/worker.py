@@ -1,0 +1,120 @@
+"""A worker's connection to its job, and the state that all of its optimizers share."""
+
+import logging
+import threading
+from typing import Any
+
+from fleetps.client.client import Ticket
+from fleetps.client.router import Router
+from fleetps.errors import FleetError, ServerUnavailableError
+from fleetps.launch.connection import Connection
+from fleetps.launch.ranks import Rank
+from fleetps.protocol import messages as m
+from fleetps.protocol.limits import PEER_TIMEOUT_S
+from fleetps.protocol.placement import COORDINATOR
+from fleetps.strategy import DistributedStrategy
+from fleetps.training.plan import Plan
+from fleetps.training.remote_rows import Access, Reads
+from fleetps.util import signals
+
+log = logging.getLogger(__name__)
+
+
+class Turn:
+    """Has a worker's threads take turns at steps, barriers and saves, since it has only one wait.
+
+    Lookups and the exit never need the turn. A thread that waits for it can be interrupted. While
+    the main thread has it, the script's signal handlers are postponed.
+    """
+
+    def __init__(self) -> None:
+        self.lock = threading.RLock()
+
+    def __enter__(self) -> None:
+        if signals.is_intruding():
+            raise FleetError(
+                "a signal handler called fleetps while another call waits for a server that does "
+                "not answer. Let the handler set a flag, and make the call from the training loop."
+            )
+        if not self.lock.acquire(timeout=PEER_TIMEOUT_S):
+            raise FleetError(
+                f"another thread has been in a step, barrier or save for {PEER_TIMEOUT_S:.0f} s, "
+                "and this one gives up waiting for it. Make such calls from one thread."
+            )
+        signals.operation.__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        self.lock.release()
+        signals.operation.__exit__()
+
+
+class Worker:
+    def __init__(self, rank: Rank, strategy: DistributedStrategy, connection: Connection) -> None:
+        self.rank, self.connection, self.client = rank, connection, connection.client
+        self.strategy = strategy  # It holds for optimizers that are given none, and outside any.
+        self.turn, self.reads = Turn(), Reads()
+        self.plans: list[Plan] = []  # One for each distributed optimizer, in order.
+        self.has_trained = False  # It is True from the first step or save on.
+        self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.
+        self.adopted_loads = 0  # How many of the job's checkpoint loads this model has taken up.
+        self._has_joined = False
+        self._told_lost: list[int] = []
+        launch, placement = connection.launch, self.client.placement
+        history = launch.attempt, launch.id, launch.restarts > 0
+        joins = [
+            m.Join(placement, server, rank.worker_num, *history) for server in placement.owners
+        ]
+        # The first real request waits for this one, under the time limit of its own optimizer.
+        self._joining = self.client.submit(dict(enumerate(joins)))
+
+    def router(self, timeout_s: float | None = None) -> Router:
+        """Returns a router with that time limit, once the shards have accepted this worker."""
+        router = Router(self.client, timeout_s or self.strategy.timeout_s)
+        self.client.check()
+        if not self._has_joined:
+            self._finish_joining(router)
+        return router
+
+    def access(self) -> Access:
+        return Access(self.router(), self.reads)
+
+    def read_worker_state(self, router: Router) -> m.WorkerState:
+        files = router.ask_coordinator(m.ReadWorkerState()).files
+        self.has_worker_state = bool(files)
+        return files
+
+    def warn_of_lost(self, subject: str, ticket: Ticket[Any]) -> None:
+        if (lost := ticket.responses[COORDINATOR].lost) and lost != self._told_lost:
+            self._told_lost = lost
+            log.warning(
+                "%s went on without workers %s, which died or are cut off. See their logs.",
+                subject, lost,
+            )  # fmt: skip
+
+    def _finish_joining(self, router: Router) -> None:
+        welcomes, owners = router.wait(self._joining), self.client.placement.owners
+        names = [f"server {server} at {self.client.endpoints[server]}" for server in owners]
+        job_has_tables = self.connection.launch.has_tables or any(w.is_filled for w in welcomes)
+        # A new process must not mistake a server that has lost its tables for a new one.
+        if job_has_tables and any(welcome.is_blank for welcome in welcomes):
+            # A table is on every shard before it is filled on any, so asking again has no race.
+            for name, tables in zip(names, router.broadcast(m.CountTables()), strict=True):
+                if not tables.value:
+                    self.client.failure = ServerUnavailableError(
+                        f"{name} has no tables, but the job has: it was restarted, and has lost "
+                        "them. Start it with --restore, or start the job and all its servers again."
+                    )
+                    raise self.client.failure
+        counts = [counts_of(self._joining, shard) for shard in range(len(owners))]
+        self._has_joined, self.adopted_loads = True, counts[COORDINATOR].loads
+        most = max(each.updates for each in counts)
+        for name, welcome, each in zip(names, welcomes, counts, strict=True):
+            if welcome.restored_from and each.updates < most:
+                log.warning(
+                    "%s came back from %s. It lacks %d updates that another has.",
+                    name, welcome.restored_from, most - each.updates,
+                )  # fmt: skip
+
+
+def counts_of(ticket: Ticket[Any], shard: int = COORDINATOR) -> m.Counts:
+    return ticket.responses[shard].counts or m.Counts()

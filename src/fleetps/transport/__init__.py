@@ -1,0 +1,1 @@
+"""Moves messages between processes, over ZeroMQ and shared memory."""

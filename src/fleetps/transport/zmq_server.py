@@ -1,0 +1,147 @@
+"""A server's sockets. This is the one file on that side that knows ZeroMQ and the real clock."""
+
+import hmac
+import logging
+import math
+import time
+from typing import Any, NamedTuple
+
+import zmq
+
+from fleetps import _native
+from fleetps.errors import ConfigurationError
+from fleetps.protocol.messages import Failure, Response, ToServer, ToWorker
+from fleetps.transport import codec
+from fleetps.transport.blocks import ServerBlocks
+from fleetps.transport.context import HEARTBEATS, NOW, NOW_WITH_MORE, make_context, receive_frames
+from fleetps.transport.endpoint import Endpoint
+from fleetps.transport.secret import Secret
+from fleetps.util import buffers
+from fleetps.util.text import is_milestone
+
+log = logging.getLogger(__name__)
+
+_LINGER_MS = 2000  # The last replies get this long to leave.
+
+
+class Received(NamedTuple):
+    peer: bytes
+    message: ToServer
+    arena: _native.Room | None = None  # Arrays that are made here need no copy into the reply.
+
+
+class ServerSockets:
+    """Binds at once. `endpoint` is then where workers reach it."""
+
+    now = staticmethod(time.monotonic)
+
+    def __init__(
+        self, bind: Endpoint | str, secret: Secret, context: "zmq.Context[Any] | None" = None
+    ) -> None:
+        """`bind` is a TCP endpoint, or an `inproc://` address in the worker's `context`."""
+        self._context, self._owns_context = context or make_context(), context is None
+        self._socket: zmq.Socket[bytes] = self._context.socket(zmq.ROUTER)
+        self._zap: zmq.Socket[bytes] | None = None
+        self._credential, self._strangers = b"", 0
+        self._blocks, self._poller = ServerBlocks(), zmq.Poller()
+        self._poller.register(self._socket, zmq.POLLIN)
+        options = HEARTBEATS | {
+            zmq.ROUTER_MANDATORY: 1,  # A reply that cannot go is an error, not a silent drop.
+            zmq.ROUTER_HANDOVER: 1,
+            zmq.MAXMSGSIZE: codec.MAX_RECEIVED_FRAME_BYTES,
+            zmq.LINGER: _LINGER_MS,
+        }
+        try:
+            if secret.text:
+                self._credential, self._zap = secret.credential(), self._context.socket(zmq.REP)
+                self._zap.bind("inproc://zeromq.zap.01")
+                self._poller.register(self._zap, zmq.POLLIN)
+                options |= secret.server_options() | {zmq.ZAP_DOMAIN: b"fleetps"}
+            for option, value in options.items():
+                self._socket.set(option, value)
+            self._bind(bind)
+        except BaseException:
+            self.close()
+            raise
+        self.endpoint = self._socket.get_string(zmq.LAST_ENDPOINT).removeprefix("tcp://")
+
+    def _bind(self, bind: Endpoint | str) -> None:
+        address = bind if isinstance(bind, str) else f"tcp://{bind.resolve()}:{bind.port or '*'}"
+        try:
+            self._socket.bind(address)
+        except zmq.ZMQError as error:
+            advice = (
+                "Stop the program that has the port, or choose another."
+                if error.errno == zmq.EADDRINUSE
+                else "Use an address of this machine, and a port that this user may open."
+            )
+            cause = zmq.strerror(error.errno or 0)
+            raise ConfigurationError(f"cannot listen on {bind}: {cause}. {advice}") from None
+
+    def receive(self, timeout_s: float) -> Received | None:
+        """The next message, if a valid one comes in time."""
+        received = None
+        for source, _ in self._poller.poll(math.ceil(timeout_s * 1000)):
+            if source is self._socket:
+                received = self._read()
+            else:
+                self._check_secret(source)
+        return received
+
+    def send(self, peer: bytes, message: ToWorker) -> bool:
+        """Returns False if the peer's connection is closed or its queue is full."""
+        try:
+            frames = self._blocks.pack(peer, message)
+        except Exception as error:  # It is too large, or echoes something that cannot be packed.
+            shard, seq = (message.shard, message.seq) if type(message) is Response else (0, None)
+            frames = codec.encode(Response(shard, seq, Failure.of(error)))
+        return self._send_frames(peer, frames)
+
+    def sweep(self) -> None:
+        """Gives back the memory that recent messages have not needed."""
+        self._blocks.sweep()
+        buffers.sweep(self.now())
+
+    def close(self) -> None:
+        self._socket.close()
+        if self._zap is not None:
+            self._zap.close(linger=0)
+        if self._owns_context:
+            self._context.term()
+
+    def _read(self) -> Received | None:
+        frames = receive_frames(self._socket)
+        peer = bytes(frames.pop(0))
+        try:
+            unpacked = self._blocks.unpack(peer, frames)
+        except (codec.MalformedMessageError, MemoryError) as error:
+            log.warning("%s", error)
+            self.send(peer, Response(0, None, Failure.of(error)))
+            return None
+        if isinstance(unpacked, tuple):
+            return Received(peer, *unpacked)
+        if unpacked:
+            self._send_frames(peer, [unpacked])
+        return None
+
+    def _send_frames(self, peer: bytes, frames: list[codec.Frame]) -> bool:
+        try:
+            self._socket.send(peer, NOW_WITH_MORE)
+            # A reply's arrays are its own and nothing writes to them again, so they need no copy.
+            for frame in frames[:-1]:
+                self._socket.send(frame, NOW_WITH_MORE, copy=False)
+            self._socket.send(frames[-1], NOW, copy=len(frames) == 1)
+        except zmq.ZMQError as error:
+            if error.errno not in (zmq.EHOSTUNREACH, zmq.EAGAIN):
+                raise
+            return False
+        return True
+
+    def _check_secret(self, zap: "zmq.Socket[bytes]") -> None:
+        version, number, _, address, *_, credential = zap.recv_multipart()
+        is_known = hmac.compare_digest(credential, self._credential)
+        zap.send_multipart([version, number, b"200" if is_known else b"400", b"", b"", b""])
+        self._strangers += not is_known
+        if not is_known and is_milestone(self._strangers):
+            stranger, count = address.decode(), self._strangers
+            log.warning("refused %s, which has another secret (%d so far)", stranger, count)

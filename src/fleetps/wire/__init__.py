@@ -1,1 +1,0 @@
-"""What workers and servers must agree on. Nothing here imports torch or opens a socket."""
