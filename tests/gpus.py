@@ -8,9 +8,9 @@ import warnings
 import pytest
 import torch
 
-from fleetps.common import cuda_module
 from fleetps.ops import cuda
 from fleetps.ops.transfer import GPU
+from fleetps.util import cuda_module
 
 IS_SIMULATED = GPU != "cuda"
 

@@ -23,7 +23,7 @@ from fleetps import (
     multinomial,
     ops,
 )
-from fleetps.common import cuda_module
+from fleetps.util import cuda_module
 
 PACKAGE = ROOT / "src" / "fleetps"
 where_it_is_built = pytest.mark.skipif(

@@ -7,7 +7,7 @@ from gpus import without_the_module
 import fleetps
 from fleetps import _native
 from fleetps.cli import doctor, kernel_checks
-from fleetps.common import cuda_module
+from fleetps.util import cuda_module
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="there is a GPU")

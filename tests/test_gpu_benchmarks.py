@@ -12,7 +12,7 @@ import torch
 from gpus import GPU, IS_SIMULATED
 from support import ROOT, wait_until
 
-from fleetps.common import cuda_module
+from fleetps.util import cuda_module
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device(GPU, 0)

@@ -24,10 +24,11 @@ from fleetps import (
     _native,
     fleet,
 )
-from fleetps.common import cuda_module
-from fleetps.server.devices import open_device
-from fleetps.server.options import Options
-from fleetps.server.store import Store
+from fleetps.protocol.placement import ShardId
+from fleetps.protocol.specs import TableSpec
+from fleetps.storage.devices import open_device
+from fleetps.storage.memory import TableMemory
+from fleetps.util import cuda_module
 
 SPARE_MIB = 256
 
@@ -95,7 +96,8 @@ def test_large_requests_go_in_several_pieces():
     gradients, results = np.random.default_rng(0).standard_normal(size, np.float32), []
     gradients[-900] = np.inf
     for device in map(open_device, ("cuda", "cpu")):
-        dense, sparse = device.dense_table([5, size - 10, 5], 0, 1), device.sparse_table(2**16)
+        dense = device.dense_table([5, size - 10, 5], ShardId(0, 1))
+        sparse = device.sparse_table(2**16)
         dense.write(0, b"\1\1\1", np.ones(size, np.float32), initial=True)
         rows = np.resize(gradients, (33, 2**16))
         pushed = dense.push(adam, b"\1\1\1", gradients, 2), sparse.push(adam, np.arange(33), rows)
@@ -153,11 +155,11 @@ def test_a_full_gpu_is_a_refusal_and_the_server_goes_on(fill_gpu, tmp_path):
         optimizer.minimize(table(torch.tensor([0])).sum() + weights.sum())
     assert table(torch.tensor([0, 1, 599]))[:, -1].tolist() == [-3, -1, 0]
     assert not weights.any()
-    (group,) = optimizer._stepper.pipeline.dense
+    (group,) = optimizer._machine.plan.dense
     with pytest.raises(TableFullError, match=r"the optimizer state of .*group 1 does not fit"):
         group.write(1, group.all, torch.ones(2**19))
     with pytest.raises(TableFullError, match="the optimizer state of table 'full' does not fit"):
-        table._table.write(torch.tensor([0]), 1, torch.ones(1, 1024))
+        table._table.source.write(torch.tensor([0]), 1, torch.ones(1, 1024))
     fleet.save_persistables(tmp_path)
 
 
@@ -262,8 +264,7 @@ def test_an_embedded_server_works_while_its_worker_captures_a_graph(monkeypatch)
 
 @pytest.mark.gpu
 def test_the_hosts_index_is_not_charged_to_a_full_gpu(fill_gpu):
-    store = Store(Options(device="cuda"))
-    table = store.make_sparse(SparseEmbedding("narrow", 1)._table.spec)
+    table = TableMemory("cuda", 2**40).make_sparse(TableSpec("narrow", 1), ShardId(0, 1))
     table.write(np.arange(1), 0, np.ones(1, np.float32))
     fill_gpu()
     rows = 300_000  # They fit in the first row's chunk, and take 12 MB of the host.

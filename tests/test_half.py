@@ -31,7 +31,7 @@ def geo():
 def on_servers(optimizer):
     """The float32 values of the optimizer's dense parameters."""
     fleet.barrier_worker()
-    return optimizer._stepper.pipeline.dense[0].read(0).cpu()
+    return optimizer._machine.plan.dense[0].read(0).cpu()
 
 
 class Masters:
@@ -113,7 +113,7 @@ def test_tables_give_the_models_dtype_and_sum_gradients_in_float32(where, dtype,
     moved = 2 * 4097 * 2**-20
     assert bags.export()[1].tolist() == [[-moved] * 3]
     held = torch.empty(1, 3)
-    stock._fleetps_table.read(torch.tensor([1]), 0, held)
+    stock._fleetps_table.source.read(torch.tensor([1]), 0, held)
     assert held.tolist() == [[1 - moved] * 3]
     fleet.stop_worker()
     assert torch.equal(stock.weight[1].cpu(), held[0].to(dtype))

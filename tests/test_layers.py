@@ -72,9 +72,32 @@ def python_in_the_kernels(sources):
                 yield f"{path} includes {header}. Only a binding may know of Python."
 
 
+def private_names_of_others(sources):
+    """A private name is fleetps's own if the package defines it somewhere."""
+    defined = {node.name for _, node in nodes_of(sources, ast.FunctionDef | ast.ClassDef)}
+    for _, node in nodes_of(sources, ast.Name | ast.Attribute):
+        if isinstance(node.ctx, ast.Store):
+            defined.add(ast.unparse(node).rpartition(".")[2])
+    of_python = {"_replace", "_asdict", "_getframe", "_signal"}
+    for_subclasses = {"_get_checked_instance", "_validate_sample"}  # Those of a `Distribution`.
+    allowed = defined | of_python | for_subclasses | {"_native"}
+    used = [(path, node.attr) for path, node in nodes_of(sources, ast.Attribute)]
+    for path, name in imported_names(sources):
+        used += [(path, part) for part in name.split(".")]
+    for path, name in used:
+        if re.match("_[a-zA-Z]", name) and name not in allowed and path != "util/torch_compat.py":
+            yield f"{path} uses the private name {name}. Do that in util/torch_compat.py."
+
+
 @pytest.mark.parametrize(
     "find",
-    [imports_through_the_root, torch_through_another_package, stray_sockets, python_in_the_kernels],
+    [
+        imports_through_the_root,
+        torch_through_another_package,
+        stray_sockets,
+        python_in_the_kernels,
+        private_names_of_others,
+    ],
 )
 def test_the_source_has_nothing_that_is_found_by(find, sources):
     assert list(find(sources)) == []
@@ -88,6 +111,8 @@ def test_the_source_has_nothing_that_is_found_by(find, sources):
         (imports_through_the_root, "ops/new.py", "from . import ids", "relative import"),
         (torch_through_another_package, "server/new.py", "from safetensors import torch", ".torch"),
         (stray_sockets, "launch/new.py", "context.socket(zmq.PAIR)", "calls context.socket"),
+        (private_names_of_others, "ops/new.py", "torch._C.anything()", "name _C."),
+        (private_names_of_others, "ops/new.py", "from torch._utils import f", "name _utils."),
         (python_in_the_kernels, "csrc/cpu/new.h", "#include <Python.h>", "includes Python.h."),
         (python_in_the_kernels, "csrc/new.h", '#include "binding/arrays.h"', "binding/arrays.h"),
     ],

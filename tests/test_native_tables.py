@@ -10,25 +10,19 @@ from fleetps import _native
 from fleetps._native import Rule, Settings, SparseTable
 
 ADD = Settings(Rule.add)
-ADAM = {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "eps": 1e-3}
-RMS = {"lr": 0.1, "alpha": 0.9, "eps": 1e-3}
-KERNELS = [
-    ADD,
-    Settings(Rule.sgd, lr=0.1, weight_decay=0.1),
-    Settings(Rule.sgd, lr=0.1, momentum=0.9, nesterov=True),
-    Settings(Rule.adagrad, lr=0.1, eps=1e-3, maximize=True),
-    Settings(Rule.rmsprop, **RMS),
-    Settings(Rule.rmsprop, **RMS, centered=True),
-    Settings(Rule.rmsprop, **RMS, momentum=0.5),
-    Settings(Rule.rmsprop, **RMS, centered=True, momentum=0.5),
-    Settings(Rule.adam, **ADAM, weight_decay=0.1, decoupled_weight_decay=True),
-    Settings(Rule.adam, **ADAM, amsgrad=True),
-    Settings(Rule.ftrl, lr=0.1, l1=0.1, l2=0.1, beta=1),
-]
+EVERY_KERNEL = _native.settings_of_every_kernel()
+KERNELS = [settings for settings in EVERY_KERNEL if settings.rule != Rule.rowwise_adagrad]
+MOMENTUM = Settings(Rule.sgd, lr=0.1, momentum=0.9, nesterov=True)
 
 
 def ids_of(values):
     return np.array(list(values), np.int64)
+
+
+def test_every_rule_and_variant_is_among_the_kernels_that_are_compared():
+    assert {settings.rule for settings in EVERY_KERNEL} == set(Rule.__members__.values())
+    rmsprop = [settings.slots for settings in EVERY_KERNEL if settings.rule == Rule.rmsprop]
+    assert sorted(rmsprop) == [1, 2, 2, 3]
 
 
 def on_both_paths(compute):
@@ -43,7 +37,7 @@ def on_both_paths(compute):
 
 
 @pytest.mark.parametrize("dim", [1, 7, 8, 16, 32, 33])
-@pytest.mark.parametrize("settings", [*KERNELS, Settings(Rule.rowwise_adagrad, lr=0.1, eps=1e-3)])
+@pytest.mark.parametrize("settings", EVERY_KERNEL)
 def test_the_vector_and_scalar_paths_agree(settings, dim):
     def train():
         rng, table = np.random.default_rng(0), SparseTable(dim, scale=1)
@@ -106,10 +100,10 @@ def test_rows_survive_growth_over_many_chunks_and_widening():
 
 def test_an_erased_row_is_used_again_with_fresh_state():
     table, gradients = SparseTable(4, scale=1), np.ones((100, 4), np.float32)
-    table.push(KERNELS[2], np.arange(100), gradients)
+    table.push(MOMENTUM, np.arange(100), gradients)
     after_one_step = table.read(np.arange(100), 0, True)
     table.erase(np.arange(100))
-    table.push(KERNELS[2], np.arange(100), gradients)
+    table.push(MOMENTUM, np.arange(100), gradients)
     np.testing.assert_array_equal(table.read(np.arange(100), 0, True), after_one_step)
     assert table.end == 100
 

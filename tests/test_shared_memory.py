@@ -415,7 +415,7 @@ def test_a_damaged_tag_is_refused_or_dropped_and_the_server_lives_on(processes, 
     fd, address, memory = shared_memory.create(4096)
     pid, _, name = struct.unpack("<II16s", address)
     lookup = m.Lookup(m.Pull(rows=[m.RowPull("t", np.arange(16), False)]))
-    (head,) = codec.encode(m.Envelope(0, b"a", 0, 0, 1, 0, 0, lookup), _native.Room(memory, 0))
+    (head,) = codec.encode(m.Envelope(0, b"a", 0, 0, 1, 0, 0, lookup), _native.Arena(memory, 0))
 
     def tag(address=address, used=128):
         return shared_memory.tag(address, used)

@@ -16,37 +16,14 @@ def set_cpu_path(path: Literal["avx2", "scalar"], /) -> None: ...
 class Rule:
     __members__: ClassVar[dict[str, Rule]]
     add: ClassVar[Rule]
-    sgd: ClassVar[Rule]
-    adagrad: ClassVar[Rule]
-    rmsprop: ClassVar[Rule]
-    adam: ClassVar[Rule]
-    rowwise_adagrad: ClassVar[Rule]
-    ftrl: ClassVar[Rule]
+
+def settings_of_every_kernel() -> list[Settings]: ...
 
 class Settings:
-    def __init__(
-        self,
-        rule: Rule,
-        *,
-        lr: float = 0,
-        weight_decay: float = 0,
-        eps: float = 0,
-        momentum: float = 0,
-        dampening: float = 0,
-        alpha: float = 0,
-        beta1: float = 0,
-        beta2: float = 0,
-        lr_decay: float = 0,
-        initial_accumulator_value: float = 0,
-        l1: float = 0,
-        l2: float = 0,
-        beta: float = 0,
-        maximize: bool = False,
-        nesterov: bool = False,
-        centered: bool = False,
-        amsgrad: bool = False,
-        decoupled_weight_decay: bool = False,
-    ) -> None: ...
+    def __init__(self, rule: Rule, **hyper_parameters: float) -> None:
+        """`csrc/rules.h` lists their names. One that is left out is 0."""
+    @property
+    def rule(self) -> Rule: ...
     @property
     def slots(self) -> int: ...
 
@@ -107,7 +84,7 @@ class SparseTable:
 
 def map_shared(fd: int, nbytes: int, /) -> NDArray[np.uint8]: ...
 
-class Room:
+class Arena:
     """What is left of a block, from `used` on."""
 
     def __init__(self, block: NDArray[np.uint8], used: int) -> None: ...

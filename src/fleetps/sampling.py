@@ -6,6 +6,7 @@ from torch import Tensor
 from fleetps.errors import ArgumentError
 from fleetps.ops import multinomial as _ops
 from fleetps.ops import transfer
+from fleetps.util.torch_compat import mark_static_address
 
 _SEEDS = 1 << 62
 
@@ -27,7 +28,7 @@ class DeferredCheck:
         if self._status.device.type == transfer.GPU:
             _ops.load_kernels(self._status.get_device())
             # Without this, torch.compile makes no graph of code that writes to the status.
-            torch._dynamo.mark_static_address(self._status)
+            mark_static_address(self._status)
 
     def check(self) -> None:
         """Raises the first failure since the last check, and forgets it. Waits for the device."""

@@ -23,6 +23,8 @@ from torch.nn.modules import module as modules
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fleetps.errors import FleetError
+from fleetps.util import torch_compat
+from fleetps.util.torch_compat import base_of
 
 _OUTSIDE = "code outside the model"
 _GUARD = (
@@ -60,9 +62,9 @@ def trace_nonfinite(model: nn.Module) -> Iterator[None]:
             raise _error(live[-1], f"It led to the {type(error).__name__} above.") from error
         raise
     finally:
-        for handle in (entering, leaving, *trace.handles):
+        for handle in (entering, *trace.handles):
             handle.remove()
-        modules._global_forward_hooks_with_kwargs.pop(leaving.id, None)  # `remove` leaves it.
+        torch_compat.remove_global_forward_hook(leaving)
 
 
 class _Flaw(NamedTuple):
@@ -90,7 +92,7 @@ def _tensors(value: Any) -> Iterator[Tensor]:
 
 def _flaw(tensor: Tensor) -> _Flaw | None:
     """The first NaN or +inf, or else the first -inf."""
-    unreadable = tensor.is_meta or torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+    unreadable = tensor.is_meta or torch_compat.is_functorch_tensor(tensor)
     if unreadable or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     values, indices = tensor.detach(), None
@@ -141,7 +143,7 @@ class _Trace(torch.overrides.TorchFunctionMode):
 
     def enter(self, module: nn.Module, args: Any) -> None:
         if module in self._labels:
-            with torch._C.DisableTorchFunction():
+            with torch_compat.without_torch_function():
                 self._watch(args)
             self._running.labels.append(self._labels[module])
 
@@ -149,7 +151,7 @@ class _Trace(torch.overrides.TorchFunctionMode):
         if self._labels.get(module) != self._running.labels[-1]:
             return
         *inputs, output = call  # If forward raised, torch passes no kwargs, and None.
-        with torch._C.DisableTorchFunction():
+        with torch_compat.without_torch_function():
             self._watch(output)
             label = self._running.labels.pop()
             if (bad := _flaws(output)) and not bad[0].is_mask:
@@ -165,7 +167,7 @@ class _Trace(torch.overrides.TorchFunctionMode):
         is_data = not operands or "empty" in name  # Given or uninitialised, rather than computed.
         if is_data or name in ("__get__", "__set__") or any(map(nn.parameter.is_lazy, operands)):
             return func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch_compat.without_torch_function():
             self._watch(operands)
             read = _flaws(operands)  # Now, since the call may overwrite them.
             if name in ("backward", "grad"):
@@ -174,7 +176,7 @@ class _Trace(torch.overrides.TorchFunctionMode):
                     origin = self._origin_of(bad[0]) or _EARLIER
                     raise _error(origin, f"The loss has {bad[0].text}.")
         result = func(*args, **kwargs)
-        with torch._C.DisableTorchFunction():
+        with torch_compat.without_torch_function():
             if name == "grad" and self._latest and (bad := _flaws(result)):
                 raise _error(self._latest, f"The result of autograd.grad has {bad[0].text}.")
             if written := list(_tensors(args[0] if name == "__setitem__" else result)):
@@ -183,12 +185,13 @@ class _Trace(torch.overrides.TorchFunctionMode):
                 for made in _flaws(written):
                     origin = self._origin(self._running.labels[-1], place, made, read)
                     self.origins[made.tensor] = origin
-                    if made.tensor is operands[0] and made.tensor._base is not None:
-                        self.origins[made.tensor._base] = origin  # It was written through a view.
+                    if made.tensor is operands[0] and (base := base_of(made.tensor)) is not None:
+                        self.origins[base] = origin  # It was written through a view.
         return result
 
     def _origin_of(self, flaw: _Flaw) -> str | None:
-        known = (t for t in (flaw.tensor, flaw.tensor._base) if t is not None and t in self.origins)
+        tensors = flaw.tensor, base_of(flaw.tensor)
+        known = (tensor for tensor in tensors if tensor is not None and tensor in self.origins)
         return next((self.origins[tensor] for tensor in known), None)
 
     def _origin(self, who: str, place: str, made: _Flaw, read: list[_Flaw]) -> str:
@@ -232,7 +235,7 @@ class _Trace(torch.overrides.TorchFunctionMode):
                 nodes += [following for following, _ in node.next_functions]
 
     def _check(self, who: str, place: str, made: Any, given: Any) -> None:
-        node: Any = torch._C._current_autograd_node()  # A hook that held it would be a cycle.
+        node = torch_compat.running_node()  # A hook that held it would be a cycle.
         origin, received = node.metadata.pop(self._blamed, None), _flaws(given)
         if received and not origin:
             origin = self._latest  # A reentrant checkpoint starts a graph of its own.

@@ -110,6 +110,37 @@ print(table.weight.unique().tolist(), dense.unique().tolist())
         assert all(worker.finish().endswith("[10.0] [10.0]\n") for worker in (first, second))
 
 
+def test_a_worker_that_was_cut_off_from_a_collective_is_told_so_and_goes_on(processes):
+    (endpoint,) = processes.serve()
+    script = """
+import os, signal, time
+from fleetps import FleetError, fleet
+
+fleet.barrier_worker()
+if fleet.worker_index() == 0:
+    os.kill(os.getpid(), signal.SIGSTOP)
+try:
+    print("first", fleet.util.all_reduce(1), flush=True)
+except FleetError as error:
+    print(error, flush=True)
+while not os.path.exists("go on"):
+    time.sleep(0.02)
+print("second", fleet.util.all_reduce(1))
+"""
+    with contextlib.closing(Proxy(endpoint)) as proxy:
+        late = processes.python(
+            "-c", script, RANK=0, WORLD_SIZE=2, FLEETPS_ENDPOINTS=proxy.endpoint
+        )
+        other = processes.python("-c", script, RANK=1, WORLD_SIZE=2, FLEETPS_ENDPOINTS=endpoint)
+        wait_until(lambda: psutil.Process(late.pid).status() == "stopped", "the freeze")
+        proxy.cut()
+        wait_until(lambda: "first 1" in other.output, "the other goes on alone")
+        late.send_signal(signal.SIGCONT)
+        wait_until(lambda: "held while worker 0 was cut off" in late.output, "the error")
+        (processes.folder / "go on").touch()
+        assert all("second 2" in worker.finish() for worker in (late, other))
+
+
 @pytest.mark.parametrize("event", ["a load", "a restart"])
 def test_an_export_that_the_rows_are_renumbered_under_raises(event, processes):
     flags, port = ("--checkpoint-dir", ".", "--save-every", "inf"), free_port()

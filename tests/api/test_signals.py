@@ -95,6 +95,25 @@ sys.exit(1)
     assert saved_values(processes.folder / "preempted") == {1}
 
 
+def test_a_jobs_own_servers_outlast_the_sigterm_that_its_workers_save_on(processes):
+    (processes.folder / "train.py").write_text(f"""{COUNTER}
+import psutil, time
+step = counter()
+step()
+def preempted(*_):
+    time.sleep(1)
+    fleet.save_persistables("preempted")
+    sys.exit(0)
+signal.signal(signal.SIGTERM, preempted)
+for process in (*psutil.Process().children(), psutil.Process()):
+    print("signals", process.cmdline()[1:3], flush=True)
+    process.terminate()
+time.sleep(60)
+""")
+    assert "signals ['-m', 'fleetps.server']" in processes.torchrun(1, "train.py").finish()
+    assert saved_values(processes.folder / "preempted") == {1}
+
+
 def test_a_handler_runs_and_is_refused_while_a_save_waits_for_a_dead_server(processes, on_signal):
     fleet.init(servers=processes.serve(1, "--checkpoint-dir", "."))
     fleet.distributed_optimizer(optim.SGD([nn.Parameter(torch.zeros(1))]), exact())

@@ -33,7 +33,7 @@ def test_a_step_in_the_middle_of_another_threads_backward_drops_nothing():
     table, optimizer = counter()
     is_halfway, has_stepped = threading.Event(), threading.Event()
     slow, fast = table(torch.tensor([10])).sum(), table(torch.tensor([11])).sum()
-    slow.register_hook(lambda _: is_halfway.set() or has_stepped.wait(60) and None)
+    slow.register_hook(lambda _: is_halfway.set() or (has_stepped.wait(60) and None))
     with ThreadPoolExecutor() as threads:
         backward = threads.submit((slow + fast).backward)
         assert is_halfway.wait(60)

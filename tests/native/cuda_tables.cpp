@@ -55,19 +55,9 @@ Floats dump(const Table& table) {
   return rows;
 }
 
-// One for each kernel that `with_row_rule` can choose.
-std::vector<Settings> every_rule() {
-  std::vector<Settings> all;
-  const auto add = [&](Rule rule, double momentum = 0, bool option = false) {
-    all.push_back({rule, 0.1, 0.01, 1e-3, momentum, 0.3, 0.9, 0.9, 0.99, 0.1, 0.1, 0.05, 0.1, 1});
-    all.back().centered = all.back().amsgrad = option;
-  };
-  for (const Rule rule : {Rule::add, Rule::adagrad, Rule::ftrl}) add(rule);
-  for (const bool option : {false, true}) {
-    add(Rule::sgd, option * 0.9), add(Rule::adam, 0, option);
-    add(Rule::rmsprop, 0, option), add(Rule::rmsprop, 0.9, option);
-  }
-  return add(Rule::rowwise_adagrad), all;
+Settings adam_settings() {
+  const std::vector<Settings> all = settings_of_every_kernel();
+  return *std::find_if(all.begin(), all.end(), [](auto s) { return s.rule == Rule::adam; });
 }
 
 void compare_sparse(std::shared_ptr<cuda::Device> device, const Settings& settings, int64_t dim) {
@@ -136,7 +126,7 @@ bool runs_out(F f) {
 
 void run_out_of_memory(std::shared_ptr<cuda::Device> device) {
   constexpr int64_t kDim = 1 << 16, kChunkRows = 8;
-  const Settings add{}, adam = every_rule()[4];
+  const Settings add{}, adam = adam_settings();
   OnDevice table(kDim, {false, 0, 0}, {}, std::make_shared<Budget>(), device);
   cuda::DeviceColumns columns(device, 10);
   host::memory.limit = host::memory.used + kChunkRows * kDim * sizeof(float) + 512;
@@ -171,14 +161,14 @@ void fill_pages_and_widen(std::shared_ptr<cuda::Device> device) {
   table.reserve(kDim);
   table.write(&ids[100], kRows - 100, 0, kDim, &rows[100 * kDim]);
   CHECK(read(table, ids) == rows && host::memory.used - before == 3 * kPage);
-  CHECK(cuda::DeviceRows::bytes_for(kRows, 2 * kDim) == 3 * kPage);
+  CHECK(cuda::DeviceRows::bytes_for(kRows, {kDim, 2 * kDim}) == 3 * kPage);
 }
 
 // A table makes few allocations however large it grows, and still fills the device's last page.
 void grow_in_blocks(std::shared_ptr<cuda::Device> device) {
   constexpr int64_t kPages = 101, kPage = cuda::Device::kPageBytes;
   const size_t before = host::memory.count_allocations();
-  cuda::DeviceRows rows(1 << 10, {false, 0, 0}, device);
+  cuda::DeviceRows rows(RowFormat::without_state(1 << 10), {false, 0, 0}, device);
   host::memory.limit = host::memory.used + kPages * kPage;
   int64_t capacity = 0;
   while (!runs_out([&] { capacity = rows.grow(); })) continue;
@@ -190,8 +180,8 @@ void grow_in_blocks(std::shared_ptr<cuda::Device> device) {
 void work_during_a_capture(std::shared_ptr<cuda::Device> device) {
   const size_t before = host::memory.used;
   host_is_capturing = true;
-  compare_dense(device, every_rule()[4]);
-  compare_sparse(device, every_rule()[4], 7);
+  compare_dense(device, adam_settings());
+  compare_sparse(device, adam_settings(), 7);
   CHECK(host::memory.used == before && host::capture_forbids());
   host_is_capturing = false;
 }
@@ -203,7 +193,7 @@ int cuda_tables() {
   auto device = std::make_shared<cuda::Device>(1);
   const int64_t dims[] = {1, 7, 16, 33, 128};
   int cases = 0;
-  for (const Settings& settings : every_rule()) {
+  for (const Settings& settings : settings_of_every_kernel()) {
     cudaSetDevice(0);  // Each call must choose its device itself.
     compare_dense(device, settings);
     for (int i = 0; i < (settings.rule == Rule::rowwise_adagrad ? 5 : 1); ++i) {

@@ -9,9 +9,9 @@ import zmq
 import fleetps
 from fleetps import _native
 from fleetps.cli import kernel_checks
-from fleetps.common import cuda_module
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
+from fleetps.util import cuda_module
 
 _WITHOUT_KERNELS = "  Models and the sampler use plain torch ops. A server cannot use a GPU."
 

@@ -7,33 +7,16 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from fleetps import _native, ops
-from fleetps.common import cuda_module
 from fleetps.ops import cuda, transfer
 from fleetps.ops.multinomial import STATUS_WORDS, multinomial_deferred
+from fleetps.util import cuda_module
+from fleetps.util.torch_compat import tree_map_only
 
 Check = Callable[[int], None]  # It is given the number of a GPU.
 
 _DIMS = (7, 33)
-_COMMON: dict[str, Any] = {
-    "lr": 0.1,
-    "eps": 1e-3,
-    "weight_decay": 0.01,
-    "beta1": 0.9,
-    "beta2": 0.99,
-    "alpha": 0.9,
-}
-_RULES: list[tuple[str, dict[str, Any]]] = [
-    ("add", {}),
-    *(("sgd", {"momentum": momentum}) for momentum in (0, 0.9)),
-    ("adagrad", {}),
-    ("rowwise_adagrad", {}),
-    *(("rmsprop", {"momentum": m, "centered": c}) for m in (0, 0.9) for c in (False, True)),
-    *(("adam", {"amsgrad": amsgrad}) for amsgrad in (False, True)),
-    ("ftrl", {"l1": 0.05, "beta": 1}),
-]
 
 
 def _module() -> Any:
@@ -101,16 +84,9 @@ def _sample(index: int) -> None:
         _compare(index, _draw, weights, *options, torch.tensor(5))
 
 
-def _each_rule() -> list[_native.Settings]:
-    return [
-        _native.Settings(_native.Rule.__members__[rule], **_COMMON | options)
-        for rule, options in _RULES
-    ]
-
-
 def _sparse_tables(index: int) -> None:
     device, ids = _module().Device(index), np.arange(30) * 10**15
-    for number, settings in enumerate(_each_rule()):
+    for number, settings in enumerate(_native.settings_of_every_kernel()):
         dim, results = _DIMS[number % 2], []
         options = (dim, number % 3 == 0, 0.5, number)
         for table in (_module().SparseTable(device, *options), _native.SparseTable(*options)):
@@ -127,7 +103,7 @@ def _dense_tables(index: int) -> None:
     bounds, active = np.array([0, 7, 40, size]), np.array([True, False, True])
     gradients = _noise(size - 33).numpy()
     gradients[100] = math.inf
-    for settings in _each_rule():
+    for settings in _native.settings_of_every_kernel():
         columns = _module().Columns(device, size)
         found, wanted = np.zeros((2, 2 + _native.MAX_SLOTS, size), np.float32)  # Last: ahead.
         wanted[0] = _noise(size).numpy()

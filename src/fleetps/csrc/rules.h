@@ -4,20 +4,39 @@
 
 #include <cmath>
 #include <cstdint>
+#include <set>
+#include <typeindex>
+#include <vector>
 
 #include "portable.h"
 
 namespace fleetps {
 
+// These lists make the types below and their Python bindings.
 // `add` applies a change that an optimizer on the worker has already computed.
-enum class Rule { add, sgd, adagrad, rmsprop, adam, rowwise_adagrad, ftrl };
+#define FOR_EACH_RULE(X) X(add) X(sgd) X(adagrad) X(rmsprop) X(adam) X(rowwise_adagrad) X(ftrl)
+// The hyper-parameters go by torch's names. A number comes with a typical value, for checks.
+#define FOR_EACH_NUMBER(X)                                                                       \
+  X(lr, 0.1) X(weight_decay, 0.01) X(eps, 1e-3) X(momentum, 0.9) X(dampening, 0.3) X(alpha, 0.9) \
+  X(beta1, 0.9) X(beta2, 0.99) X(lr_decay, 0.1) X(initial_accumulator_value, 0.1) X(l1, 0.05)    \
+  X(l2, 0.1) X(beta, 1)
+#define FOR_EACH_FLAG(X) X(maximize) X(nesterov) X(centered) X(amsgrad) X(decoupled_weight_decay)
 
-// One parameter group's hyper-parameters at one step, under torch's names.
+enum class Rule {
+#define X(name) name,
+  FOR_EACH_RULE(X)
+#undef X
+};
+
+// One parameter group's hyper-parameters at one step.
 struct Settings {
   Rule rule;
-  double lr, weight_decay, eps, momentum, dampening, alpha, beta1, beta2, lr_decay,
-      initial_accumulator_value, l1, l2, beta;
-  bool maximize, nesterov, centered, amsgrad, decoupled_weight_decay;
+#define X(name, typical) double name;
+  FOR_EACH_NUMBER(X)
+#undef X
+#define X(name) bool name;
+  FOR_EACH_FLAG(X)
+#undef X
 };
 
 constexpr int kMaxSlots = 3;
@@ -213,6 +232,33 @@ inline int64_t state_floats(const Settings& s, int64_t dim) {
 // How many floats of state the rule keeps for each dense weight.
 inline int slots_of(const Settings& s) {
   return with_rule(s, 1, false, [](auto rule) { return decltype(rule)::kSlots; });
+}
+
+// Typical settings for each kernel that `with_row_rule` can choose, so that a loader or a check
+// misses none. A kernel may depend on the flags, and on whether there is momentum.
+inline std::vector<Settings> settings_of_every_kernel() {
+#define X(name) Rule::name,
+  const Rule every_rule[] = {FOR_EACH_RULE(X)};
+#undef X
+#define X(name) &Settings::name,
+  const std::vector<bool Settings::*> flags = {FOR_EACH_FLAG(X)};
+#undef X
+  std::vector<Settings> found;
+  std::set<std::type_index> kernels;
+  for (const Rule rule : every_rule) {
+    for (unsigned choice = 0; choice < 2u << flags.size(); ++choice) {
+      Settings s{};
+      s.rule = rule;
+#define X(name, typical) s.name = typical;
+      FOR_EACH_NUMBER(X)
+#undef X
+      s.momentum *= choice & 1;
+      for (size_t i = 0; i < flags.size(); ++i) s.*flags[i] = choice & 2u << i;
+      const auto type_of = [](auto kernel) { return std::type_index(typeid(kernel)); };
+      if (kernels.insert(with_row_rule(s, 1, type_of)).second) found.push_back(s);
+    }
+  }
+  return found;
 }
 
 }  // namespace fleetps

@@ -13,6 +13,7 @@
 #include "cpu/directory.h"
 #include "hash.h"
 #include "initializer.h"
+#include "row_format.h"
 #include "rules.h"
 
 namespace fleetps {
@@ -22,9 +23,9 @@ struct Pushed {
   int64_t refused;
 };
 
-struct Share {
-  uint32_t index, servers;
-  bool has(uint64_t id) const { return shard_of(id, servers) == index; }
+struct ShardId {
+  uint32_t number, total;
+  bool has(uint64_t id) const { return shard_of(id, total) == number; }
 };
 
 template <class Rows>
@@ -34,23 +35,24 @@ class SparseTable {
   SparseTable(int64_t dim, Initializer initializer, Admission admission = {},
               std::shared_ptr<Budget> budget = std::make_shared<Budget>(), More... more)
       : directory(admission, initializer.seed, std::move(budget)),
-        rows_(dim, initializer, more...) {
-    directory.charge_rows(dim * sizeof(float));
+        rows_(RowFormat::without_state(dim), initializer, more...) {
+    directory.charge_rows(format().bytes());
   }
 
-  int64_t dim() const { return rows_.dim(); }
-  int64_t width() const { return rows_.width(); }
+  const RowFormat& format() const { return rows_.format(); }
+  int64_t dim() const { return format().dim; }
+  int64_t width() const { return format().width; }
   Rows& rows() { return rows_; }
 
   // Makes room for that many floats of state in each row. Throws std::bad_alloc.
   void reserve(int64_t state_floats) {
-    const int64_t wider = dim() + state_floats;
-    if (wider <= width()) return;
-    directory.charge_rows(wider * sizeof(float));
+    const RowFormat wider = format().with_state(state_floats);
+    if (wider.width <= width()) return;
+    directory.charge_rows(wider.bytes());
     try {
       rows_.widen(wider, directory.end());
     } catch (...) {
-      directory.charge_rows(width() * sizeof(float));
+      directory.charge_rows(format().bytes());
       throw;
     }
   }
@@ -59,17 +61,17 @@ class SparseTable {
   // creates no row. An unknown id reads as it would start, or as zeros.
   void read(const uint64_t* ids, int64_t n, int column, bool unknown_as_zeros, float* out) const {
     const auto numbers = directory.find(ids, n);
-    if (column > 0) return rows_.read(numbers, column * dim(), dim(), out);
+    if (column > 0) return rows_.read(numbers, format().offset_of(column), dim(), out);
     const bool as_zeros = unknown_as_zeros || directory.admission().is_gated();
     rows_.read_weights(numbers, as_zeros ? nullptr : ids, out);
   }
 
   // Sets the first `count` floats of one column, creating rows. Returns how many it could not.
   int64_t write(const uint64_t* ids, int64_t n, int column, int64_t count, const float* values) {
-    reserve((column - 1) * dim() + count);
+    reserve(format().offset_of(column) + count - dim());
     const Placed placed = place(ids, n, false);
     rows_.start(placed, ids);
-    rows_.write(placed.numbers, column * dim(), count, values);
+    rows_.write(placed.numbers, format().offset_of(column), count, values);
     for (const uint32_t number : placed.numbers) {
       if (number == kNoRow) continue;
       RowHeader& header = directory.header(number);
@@ -103,18 +105,18 @@ class SparseTable {
     rows_.read(numbers, 0, width(), out);
   }
 
-  // Takes in those dumped rows, of `count` floats, that belong to `share`. Set the step first,
+  // Takes in those dumped rows, of `count` floats, that belong to `shard`. Set the step first,
   // and trim after the last. Returns how many found no room.
   int64_t load(const uint64_t* ids, int64_t n, const Usage* usage, int64_t count,
-               const float* values, Share share) {
+               const float* values, ShardId shard) {
     reserve(count - dim());
     std::vector<uint64_t> mine;
-    std::copy_if(ids, ids + n, std::back_inserter(mine), [&](auto id) { return share.has(id); });
+    std::copy_if(ids, ids + n, std::back_inserter(mine), [&](auto id) { return shard.has(id); });
     const Placed placed = place(mine.data(), mine.size(), false);
     if (count < width()) rows_.start(placed, mine.data());
     std::vector<uint32_t> numbers(n, kNoRow);
     for (int64_t i = 0, next = 0; i < n; ++i) {
-      if (!share.has(ids[i]) || (numbers[i] = placed.numbers[next++]) == kNoRow) continue;
+      if (!shard.has(ids[i]) || (numbers[i] = placed.numbers[next++]) == kNoRow) continue;
       RowHeader& header = directory.header(numbers[i]);
       header.last_step = usage[i].last_step;
       header.updates = std::min(usage[i].count, RowHeader::kMaxUpdates);

@@ -52,10 +52,10 @@ class DenseGroup:
         self._gpu = None if self.is_on_host else parameters[0].device
         # These are the values that last came from the servers. A parameter that differs was edited.
         self._pulled = flatten(parameters).clone()
-        self._stepped: Tensor | None = (
-            None  # For a 16-bit group, the float32 result of local steps.
-        )
-        self._coming: tuple[m.Pulled, transfer.Loan] | None = None  # It is on its way to the GPU.
+        # For a 16-bit group, this is the float32 result of local steps.
+        self._stepped: Tensor | None = None
+        # This reply is on its way to the GPU.
+        self._coming: tuple[m.Pulled, transfer.CrossStream] | None = None
 
     def unflatten(self, flat: Tensor) -> list[Tensor]:
         return [t.view(s) for t, s in zip(flat.split(self.sizes), self._shapes, strict=True)]

@@ -32,7 +32,7 @@ class Part(NamedTuple):
     positions: Tensor  # These index `ids`, and -1 is padding.
     counts: list[int] | None  # It is given if `ids` are routed, and every one of them takes part.
     add: Callable[[Tensor, Tensor], None]
-    loan: transfer.Loan | None = None  # It covers what `add` reads on a GPU.
+    on_gpu: transfer.CrossStream | None = None  # It covers what `add` reads on a GPU.
     uploaded: Tensor | None = None  # `positions`, if the forward pass left them on a GPU.
 
 
@@ -175,8 +175,8 @@ class RowGradient:
         placeholder = self._placeholder
         sums = placeholder.new_zeros((routed.ids.shape[0], self._source.dim), dtype=torch.float32)
         for part, positions in zip(parts, places, strict=True):
-            if part.loan:
-                part.loan.take()
+            if part.on_gpu:
+                part.on_gpu.take()
             if part.uploaded is not None and positions is part.positions:
                 positions = part.uploaded
             elif not sums.is_cpu:

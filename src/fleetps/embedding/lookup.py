@@ -94,9 +94,11 @@ def _inputs(placeholder: Tensor, found: Found) -> tuple[Tensor, Tensor]:
     return found.batch.rows_on(gpu), transfer.to_device(found.positions, gpu)
 
 
-def _loan(gradient: Tensor, *more: Tensor | None) -> transfer.Loan | None:
+def _across_streams(gradient: Tensor, *more: Tensor | None) -> transfer.CrossStream | None:
     """Autograd orders streams only for the gradients that pass through it, and these do not."""
-    return None if gradient.is_cpu else transfer.Loan(gradient, *(t for t in more if t is not None))
+    if gradient.is_cpu:
+        return None
+    return transfer.CrossStream(gradient, *(t for t in more if t is not None))
 
 
 class _Gather(torch.autograd.Function):
@@ -115,8 +117,8 @@ class _Gather(torch.autograd.Function):
         def add(sums: Tensor, at: Tensor) -> None:
             ops.add_gathered_(sums, gradient, at)
 
-        loan = _loan(gradient, uploaded)
-        ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, loan, uploaded))
+        on_gpu = _across_streams(gradient, uploaded)
+        ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, on_gpu, uploaded))
         return None, None, None, None
 
 
@@ -148,8 +150,8 @@ class _Pool(torch.autograd.Function):
             ops.add_pooled_(sums, gradient, at, bounds, weights, mean)
 
         if ctx.needs_input_grad[0]:
-            loan = _loan(gradient, uploaded, bounds, weights)
-            ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, loan, uploaded))
+            on_gpu = _across_streams(gradient, uploaded, bounds, weights)
+            ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, on_gpu, uploaded))
         if ctx.needs_input_grad[1]:
             if torch.is_grad_enabled():
                 raise FleetError(

@@ -4,7 +4,6 @@ A module's class is swapped for one that has `Rewritten` just above the stock cl
 subclass's own `forward`, its hooks and `isinstance` all keep working.
 """
 
-import copyreg
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -16,7 +15,7 @@ from fleetps.embedding import lookup
 from fleetps.embedding.stock import StockTable
 from fleetps.embedding.table import Table, as_ids
 from fleetps.errors import ConfigurationError, FleetError
-from fleetps.util.torch_compat import own_parameters, version_of
+from fleetps.util.torch_compat import own_parameters, reduce_as, version_of
 
 Stock = nn.Embedding | nn.EmbeddingBag
 
@@ -103,7 +102,7 @@ class Rewritten(nn.Module):
         """A copy, by deepcopy or pickle, is a stock module with the trained rows."""
         self._fleetps_table.refresh()
         state = {k: v for k, v in self.__getstate__().items() if not k.startswith("_fleetps_")}
-        return copyreg._reconstructor, (self._fleetps_class, object, None), state  # type: ignore[attr-defined]
+        return reduce_as(self._fleetps_class, state)
 
 
 class _Embedding(Rewritten, nn.Embedding):

@@ -26,7 +26,7 @@ class RowBatch:
 
     def __init__(self, source: "RowSource", ids: Tensor) -> None:
         self.source, self.unique = source, ops.Unique(ids, source.shard_count)
-        self._uploaded: tuple[Tensor, torch.device, transfer.Loan] | None = None
+        self._uploaded: tuple[Tensor, torch.device, transfer.CrossStream] | None = None
 
     def rows(self) -> Tensor:
         """Returns one row for each of `unique.ids`."""
@@ -38,7 +38,8 @@ class RowBatch:
         """Returns the same rows on a GPU. Several lookups share one copy."""
         rows, uploaded = self.rows(), self._uploaded
         if uploaded is None or uploaded[0] is not rows or uploaded[1] != gpu:
-            self._uploaded = uploaded = rows, gpu, transfer.Loan(transfer.to_device(rows, gpu))
+            copy = transfer.CrossStream(transfer.to_device(rows, gpu))
+            self._uploaded = uploaded = rows, gpu, copy
         return uploaded[2].take()[0]
 
 

@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fleetps.common import cuda_module
 from fleetps.errors import ConfigurationError, FleetError
+from fleetps.util import cuda_module
+from fleetps.util.torch_compat import current_raw_stream, on_gpu
 
 log = logging.getLogger(__name__)
 
@@ -53,9 +54,9 @@ def device_of(*tensors: Tensor | None) -> int:
 
 def launch(kernel: Callable[..., None], device: int, *arguments: object) -> None:
     """Calls `kernel(*arguments, stream)` with that device current, and torch's stream on it."""
-    with torch.cuda._DeviceGuard(device):
+    with on_gpu(device):
         try:
-            kernel(*arguments, torch._C._cuda_getCurrentRawStream(device))
+            kernel(*arguments, current_raw_stream(device))
         except RuntimeError as error:
             raise FleetError(
                 f"the kernel {kernel.__name__!r} could not start on cuda:{device}: {error}. If an "

@@ -6,11 +6,12 @@ from typing import Any, TypeVar, cast
 import torch
 from torch import Tensor
 
+from fleetps.util.torch_compat import count_dispatch_modes, is_profiling
+
 _Kernel = TypeVar("_Kernel", bound=Callable[..., Any])
 
 _LIBRARY = torch.library.Library("fleetps", "DEF")
 _CPU_KERNELS: dict[object, Callable[..., Any]] = {}
-_active_modes, _is_profiled = torch._C._len_torch_dispatch_stack, torch.autograd._profiler_enabled
 
 
 def op(
@@ -40,7 +41,7 @@ def direct(registered: _Kernel) -> _Kernel:
     kernel = _CPU_KERNELS[registered]
 
     def call(*arguments: Any) -> Any:
-        is_watched = torch.compiler.is_compiling() or _active_modes() or _is_profiled()
+        is_watched = torch.compiler.is_compiling() or count_dispatch_modes() or is_profiling()
         return (kernel if not is_watched and _on_cpu(arguments) else registered)(*arguments)
 
     return cast(_Kernel, call)

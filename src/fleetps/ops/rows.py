@@ -12,6 +12,7 @@ from torch import Tensor
 from fleetps import _native
 from fleetps.ops import cuda, fallback
 from fleetps.ops.library import direct, on_cuda, op, plain
+from fleetps.util.torch_compat import is_zero_tensor
 
 _BAGS = "Tensor positions, Tensor offsets, Tensor? weights, bool mean"
 
@@ -44,7 +45,7 @@ def _addable(sums: Tensor, gradients: Tensor, shape: tuple[int, ...]) -> Tensor:
     if gradients.dtype != torch.float32 or gradients.shape != (*shape, sums.shape[1]):
         raise ValueError(f"gradients must be float32 {[*shape, sums.shape[1]]}")
     torch.autograd.graph.increment_version(sums)
-    if gradients._is_zerotensor() or gradients.is_neg():  # Autograd keeps such values lazily.
+    if is_zero_tensor(gradients) or gradients.is_neg():  # Autograd keeps such values lazily.
         return sums.new_empty(gradients.shape).copy_(gradients)
     return gradients if gradients.stride(-1) == 1 else gradients.contiguous()
 

@@ -14,6 +14,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fleetps.util.torch_compat import on_gpu
+
 GPU = "cuda"  # The type of device that the kernels run on.
 
 
@@ -24,7 +26,7 @@ def _side_stream(index: int, direction: str) -> torch.cuda.Stream:
 
 @contextlib.contextmanager
 def _aside(index: int, direction: str) -> Iterator[None]:
-    with torch.cuda._DeviceGuard(index), torch.cuda.stream(_side_stream(index, direction)):
+    with on_gpu(index), torch.cuda.stream(_side_stream(index, direction)):
         yield
 
 
@@ -32,7 +34,7 @@ def _pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
-class Loan:
+class CrossStream:
     """Tensors that the current stream has made, for use on whichever is current later."""
 
     def __init__(self, *tensors: Tensor) -> None:
@@ -55,18 +57,18 @@ def to_device(tensor: Tensor, device: torch.device) -> Tensor:
     return _upload(_pinned(tensor.shape, tensor.dtype).copy_(tensor), device).take()[0]
 
 
-def start_join(parts: Sequence[NDArray[np.float32]], gpu: torch.device) -> Loan:
+def start_join(parts: Sequence[NDArray[np.float32]], gpu: torch.device) -> CrossStream:
     """Starts copying flat arrays to a GPU, end to end. No kernel waits until they are taken."""
     pinned = _pinned([sum(map(len, parts))], torch.float32)
     np.concatenate(parts, out=pinned.numpy())
     return _upload(pinned, gpu)
 
 
-def _upload(pinned: Tensor, gpu: torch.device) -> Loan:
+def _upload(pinned: Tensor, gpu: torch.device) -> CrossStream:
     with _aside(gpu.index, "up"):
         # Made here: a block of the other stream's may still be in use by its queued kernels.
         out = torch.empty(pinned.shape, dtype=pinned.dtype, device=gpu)
-        return Loan(out.copy_(pinned, non_blocking=True))
+        return CrossStream(out.copy_(pinned, non_blocking=True))
 
 
 class Download:

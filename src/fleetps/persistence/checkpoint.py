@@ -36,7 +36,7 @@ def save(job: Job | None, dirname: Path) -> None:
     if job.rank.index != 0:
         job.skipped_save = where.path, job.client.seq
         return
-    with job.turn:
+    with job.operation_lock:
         for machine in job.machines:
             machine.before_save()
         names = {parameter.place: parameter.name for parameter in _parameters(job)}
@@ -59,7 +59,7 @@ def load(job: Job | None, dirname: Path, strict: bool) -> Unmatched:
             f"worker {job.rank.index} loads {dirname}, which the first worker may not have saved "
             "yet. Call fleet.barrier_worker() between the save and the load."
         )
-    with job.turn, contextlib.ExitStack() as until_released:
+    with job.operation_lock, contextlib.ExitStack() as until_released:
         for machine in job.machines:
             machine.before_load()
         mine, router = _parameters(job), job.router(job.timeout_s)

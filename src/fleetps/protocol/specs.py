@@ -66,4 +66,4 @@ def native_settings(settings: RuleSettings) -> _native.Settings:
     rule, values = settings
     if not all(map(math.isfinite, values.values())):
         raise FleetError(f"the settings {values} are not finite. Nothing was applied.")
-    return _native.Settings(_native.Rule.__members__[rule], **values)  # type: ignore[arg-type]
+    return _native.Settings(_native.Rule.__members__[rule], **values)

@@ -8,9 +8,8 @@ from fleetps.protocol.specs import Ids
 class ChangeTracker:
     def __init__(self) -> None:
         self._unseen: dict[int, list[Ids]] = {}
-        self._sizes: dict[
-            int, int
-        ] = {}  # How many ids lie after the first part, which is distinct.
+        # This counts the ids after the first part, which has each id once.
+        self._sizes: dict[int, int] = {}
         self._sent: dict[int, tuple[int, Ids]] = {}  # The seq and the ids of the last reply.
 
     def track(self, worker: int, unseen: Ids | None = None) -> None:

@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from fleetps import _native
-from fleetps.common import cuda_module
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.placement import ShardId
 from fleetps.storage.dense import DenseTable
+from fleetps.util import cuda_module
 
 _SETTING = "--device (FLEETPS_DEVICE)"
 

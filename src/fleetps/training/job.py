@@ -45,7 +45,7 @@ class Job(Worker):
         return max(limits, default=self.strategy.timeout_s)
 
     def barrier(self) -> None:
-        with self.turn:
+        with self.operation_lock:
             pull = m.Pull()
             for machine in self.machines:
                 machine.flush()
@@ -62,7 +62,7 @@ class Job(Worker):
 
     def collective(self, request: m.Meet) -> m.Met:
         """Unlike a barrier it changes no parameter, unless this worker has sat steps out."""
-        with self.turn:
+        with self.operation_lock:
             for machine in self.machines:
                 machine.before_collective()
             # The other shards need only know that this worker waits.
@@ -88,7 +88,8 @@ class Job(Worker):
 
     def stop(self) -> None:
         """Brings the trained values back and leaves. It leaves even if the former fails."""
-        with self.turn, contextlib.ExitStack() as steps:  # They run last to first, even on errors.
+        # The steps run last to first, even after an error.
+        with self.operation_lock, contextlib.ExitStack() as steps:
             if not self.client.is_closed:
                 steps.callback(self._leave, False, self.timeout_s)
             for machine in () if self.client.failure else reversed(self.machines):
@@ -106,7 +107,7 @@ class Job(Worker):
                     self._leave, has_failed, _FAREWELL_S if has_failed else self.timeout_s
                 )
                 unsent = [m for m in self.machines if is_clean and m.plan.steps_locally]
-                if unsent and self.turn.lock.acquire(timeout=_FAREWELL_S):
+                if unsent and self.operation_lock.lock.acquire(timeout=_FAREWELL_S):
                     for machine in unsent:
                         steps.callback(machine.flush)
                 elif unsent:

@@ -50,7 +50,7 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         self.__setstate__({})  # This sets the hooks up. `Optimizer.__init__` would copy the groups.
         if job is None:  # A server runs the same lines as a worker, and there they do nothing.
             return
-        with job.turn:
+        with job.operation_lock:
             strategy = copy.copy(strategy or job.strategy)
             self._machine = StepMachine(job, optimizer, strategy, job.machines)
         plan, shared_hooks = self._machine.plan, ["state_dict", "load_state_dict"]
@@ -126,7 +126,7 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         # GradScaler sets these two around its call.
         found_inf, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
         clears = threading.get_ident() in self._minimizing
-        with self._machine.worker.turn:
+        with self._machine.worker.operation_lock:
             return self._machine.step(closure, found_inf, scale, clears)
 
     _observed_step = Optimizer.profile_hook_step(_step)
@@ -138,7 +138,7 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         self._inner.add_param_group(param_group)
         try:
             if self._machine:
-                with self._machine.worker.turn:
+                with self._machine.worker.operation_lock:
                     self._machine.declare_new_groups()
         except FleetError:
             self._inner.param_groups.pop()

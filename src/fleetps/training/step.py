@@ -46,7 +46,7 @@ class Phase(enum.Enum):
 
 
 class StepMachine:
-    """The caller of each method has the worker's turn."""
+    """The caller of each method holds the worker's `operation_lock`."""
 
     def __init__(
         self,

@@ -20,11 +20,11 @@ from fleetps.util import signals
 log = logging.getLogger(__name__)
 
 
-class Turn:
+class OperationLock:
     """Has a worker's threads take turns at steps, barriers and saves, since it has only one wait.
 
-    Lookups and the exit never need the turn. A thread that waits for it can be interrupted. While
-    the main thread has it, the script's signal handlers are postponed.
+    Lookups and the exit never need it. A thread that waits for it can be interrupted. While the
+    main thread has it, the script's signal handlers are postponed.
     """
 
     def __init__(self) -> None:
@@ -52,7 +52,7 @@ class Worker:
     def __init__(self, rank: Rank, strategy: DistributedStrategy, connection: Connection) -> None:
         self.rank, self.connection, self.client = rank, connection, connection.client
         self.strategy = strategy  # It holds for optimizers that are given none, and outside any.
-        self.turn, self.reads = Turn(), Reads()
+        self.operation_lock, self.reads = OperationLock(), Reads()
         self.plans: list[Plan] = []  # One for each distributed optimizer, in order.
         self.has_trained = False  # It is True from the first step or save on.
         self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.

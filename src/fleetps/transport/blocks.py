@@ -62,7 +62,7 @@ class WorkerBlocks:
         if not (self._shares and is_exchange and (block := self._free_block())):
             return Packed(self._measured(codec.encode(message)))
         lease = np.frombuffer(block.memory.data, np.uint8)
-        block.lease, arena = weakref.ref(lease), _native.Room(lease, 0)
+        block.lease, arena = weakref.ref(lease), _native.Arena(lease, 0)
         frames = codec.encode(message, arena)
         frames[0] = shared_memory.tag(block.address, arena.used) + frames[0]
         return Packed(self._measured(frames, arena.used), block.address, lease)
@@ -143,11 +143,11 @@ class ServerBlocks:
         self._decoder = Decoder[ToServer](ToServer)
         self._blocks: dict[bytes, Bytes] = {}  # By address.
         # Where the reply to each unanswered request goes, by its peer, shard and seq.
-        self._arenas: dict[tuple[bytes, int, int | None], tuple[bytes, _native.Room]] = {}
+        self._arenas: dict[tuple[bytes, int, int | None], tuple[bytes, _native.Arena]] = {}
 
     def unpack(
         self, peer: bytes, frames: list[Frame]
-    ) -> tuple[ToServer, _native.Room | None] | bytes | None:
+    ) -> tuple[ToServer, _native.Arena | None] | bytes | None:
         """Returns a message and the arena for its reply, or else the echo of an offer.
 
         If the block cannot be opened it returns None, as if the message had been lost.
@@ -167,7 +167,7 @@ class ServerBlocks:
         if type(message := self._decoder.decode(frames, block)) is not Envelope:
             raise codec.damaged_error(ValueError("only a request may lie in a block"))
         try:
-            arena = _native.Room(block, used)
+            arena = _native.Arena(block, used)
         except ValueError as error:
             raise codec.damaged_error(error) from error
         self._arenas[peer, message.shard, message.seq] = address, arena

@@ -75,7 +75,7 @@ class Joined:
         return shares
 
 
-def encode(message: ToServer | ToWorker, arena: _native.Room | None = None) -> list[Frame]:
+def encode(message: ToServer | ToWorker, arena: _native.Arena | None = None) -> list[Frame]:
     """The message's frames. They share memory with its large arrays, unless `arena` takes those."""
     frames: list[Frame] = [b""]
     inline_bytes, is_rounded = 0, getattr(message, "is_rounded", False)

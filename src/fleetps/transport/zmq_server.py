@@ -27,7 +27,7 @@ _LINGER_MS = 2000  # The last replies get this long to leave.
 class Received(NamedTuple):
     peer: bytes
     message: ToServer
-    arena: _native.Room | None = None  # Arrays that are made here need no copy into the reply.
+    arena: _native.Arena | None = None  # Arrays that are made here need no copy into the reply.
 
 
 class ServerSockets:

@@ -4,6 +4,7 @@ Servers never import this file.
 """
 
 import contextlib
+import copyreg
 import multiprocessing
 import operator
 from collections.abc import Callable
@@ -12,8 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
+from torch.nn.modules.module import _global_forward_hooks_with_kwargs
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_map_only as tree_map_only
+from torch.utils.hooks import RemovableHandle
 
 _NOTHING = contextlib.nullcontext()
 
@@ -23,6 +27,14 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 flatten_tensors: Callable[..., Tensor] = _flatten_dense_tensors
 divide_each_: Callable[[list[Tensor], Tensor], object] = torch._foreach_div_
+is_zero_tensor: Callable[[Tensor], bool] = Tensor._is_zerotensor  # Autograd's zeros have no memory.
+is_functorch_tensor: Callable[[Tensor], bool] = torch._C._functorch.is_functorch_wrapped_tensor
+without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
+count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
+
+
+def mark_static_address(tensor: Tensor) -> None:
+    torch._dynamo.mark_static_address(tensor)
 
 
 def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -30,8 +42,21 @@ def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
     return gradient._indices()[0], gradient._values()
 
 
+# GPUs.
+
+
+def on_gpu(index: int) -> contextlib.AbstractContextManager[object]:
+    """`torch.cuda.device`, without its checks of the argument."""
+    return torch.cuda._DeviceGuard(index)
+
+
+def current_raw_stream(index: int) -> int:
+    return torch._C._cuda_getCurrentRawStream(index)
+
+
 # Autograd.
 
+running_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # It is -1 outside backward.
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 
@@ -71,6 +96,16 @@ def persistent_buffers(module: nn.Module) -> list[tuple[str, Tensor]]:
 
 def state_without_parameters(module: nn.Module) -> dict[str, Any]:
     return vars(module) | {"_parameters": {}}
+
+
+def reduce_as(kind: type, state: dict[str, Any]) -> tuple[Any, ...]:
+    """A result for `__reduce_ex__` that makes the copy an instance of `kind`."""
+    return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
+
+
+def remove_global_forward_hook(handle: RemovableHandle) -> None:
+    handle.remove()
+    _global_forward_hooks_with_kwargs.pop(handle.id, None)  # `remove` leaves this entry behind.
 
 
 def is_importing_main() -> bool:

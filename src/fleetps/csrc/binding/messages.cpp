@@ -48,10 +48,10 @@ std::vector<py::array> parts_of(py::handle values) {
   return parts;
 }
 
-class Room {
+class Arena {
  public:
-  Room(Bytes block, size_t used) : block_(std::move(block)), used_(used) {
-    require(used_ <= size() && used_ % kAlignment == 0, "the room starts outside its block");
+  Arena(Bytes block, size_t used) : block_(std::move(block)), used_(used) {
+    require(used_ <= size() && used_ % kAlignment == 0, "the arena starts outside its block");
   }
 
   size_t used() const { return used_; }
@@ -142,11 +142,11 @@ Array<float> widen_all(const Array<uint16_t>& halves) {
 
 void bind_messages(py::module_& m) {
   m.def("map_shared", &map_shared);
-  py::class_<Room>(m, "Room")
+  py::class_<Arena>(m, "Arena")
       .def(py::init<Bytes, size_t>(), py::arg("block").noconvert(), py::arg("used"))
-      .def_property_readonly("used", &Room::used)
-      .def("take", &Room::take)
-      .def("put", &Room::put);
+      .def_property_readonly("used", &Arena::used)
+      .def("take", &Arena::take)
+      .def("put", &Arena::put);
   m.def("all_finite", &all_finite);
   m.def("narrow", &narrow_all);
   m.def("widen", &widen_all);

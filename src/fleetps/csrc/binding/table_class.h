@@ -27,9 +27,9 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
   static constexpr auto check_part = [](int part) {
     require(0 <= part && part < Directory::kParts, "no such part");
   };
-  static constexpr auto checked_usage = [](const Ids& ids, const Usages& usage, Share share) {
+  static constexpr auto checked_usage = [](const Ids& ids, const Usages& usage, ShardId shard) {
     require(usage.size() == 2 * ids.size(), "not one usage for each id");
-    require(share.index < share.servers, "no such server");
+    require(shard.number < shard.total, "no such shard");
     return reinterpret_cast<const Usage*>(usage.data());
   };
 
@@ -126,13 +126,13 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
         return std::tuple(ids, usage, rows);
       })
       .def("load", [](Table& t, const Ids& ids, const Usages& usage, const Floats& rows,
-                      uint32_t index, uint32_t servers) {
-        const Usage* usages = checked_usage(ids, usage, {index, servers});
+                      uint32_t number, uint32_t total) {
+        const Usage* usages = checked_usage(ids, usage, {number, total});
         require(rows.ndim() == 2 && rows.shape(0) == ids.size() && rows.shape(1) >= t.dim() &&
                     rows.shape(1) <= (1 + kMaxSlots) * t.dim(),
                 "the values are not one row for each id");
         Released released;
-        return t.load(bits(ids), ids.size(), usages, rows.shape(1), rows.data(), {index, servers});
+        return t.load(bits(ids), ids.size(), usages, rows.shape(1), rows.data(), {number, total});
       })
       .def("dump_waiting", [](const Table& t, int part) {
         check_part(part);
@@ -145,14 +145,14 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
         return std::pair(Ids(ids.size(), ids.data()),
                          Usages({ids.size(), size_t{2}}, usage.data()));
       })
-      .def("load_waiting", [](Table& t, const Ids& ids, const Usages& usage, uint32_t index,
-                              uint32_t servers) {
-        const Share share{index, servers};
-        const Usage* usages = checked_usage(ids, usage, share);
+      .def("load_waiting", [](Table& t, const Ids& ids, const Usages& usage, uint32_t number,
+                              uint32_t total) {
+        const ShardId shard{number, total};
+        const Usage* usages = checked_usage(ids, usage, shard);
         Released released;
         for (int64_t i = 0; i < ids.size(); ++i) {
           const uint64_t id = bits(ids)[i];
-          if (share.has(id) && !t.directory.resume_waiting(id, usages[i])) return ids.size() - i;
+          if (shard.has(id) && !t.directory.resume_waiting(id, usages[i])) return ids.size() - i;
         }
         return py::ssize_t{0};
       });

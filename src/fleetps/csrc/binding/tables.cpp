@@ -50,23 +50,28 @@ std::pair<Ids, Array<float>> sum_rows(const Ids& ids, const Array<float>& rows, 
 }
 
 void bind_settings(py::module_& m) {
-  py::enum_<Rule>(m, "Rule")
-      .value("add", Rule::add)
-      .value("sgd", Rule::sgd)
-      .value("adagrad", Rule::adagrad)
-      .value("rmsprop", Rule::rmsprop)
-      .value("adam", Rule::adam)
-      .value("rowwise_adagrad", Rule::rowwise_adagrad)
-      .value("ftrl", Rule::ftrl);
+  py::enum_<Rule> rules(m, "Rule");
+#define X(name) rules.value(#name, Rule::name);
+  FOR_EACH_RULE(X)
+#undef X
+#define NUMBER_TYPE(name, typical) , double
+#define FLAG_TYPE(name) , bool
+#define NUMBER(name, typical) , py::arg(#name) = 0.
+#define FLAG(name) , py::arg(#name) = false
   py::class_<Settings>(m, "Settings")
-      .def(py::init<Rule, double, double, double, double, double, double, double, double, double,
-                    double, double, double, double, bool, bool, bool, bool, bool>(),
-           "rule"_a, py::kw_only(), "lr"_a = 0., "weight_decay"_a = 0., "eps"_a = 0.,
-           "momentum"_a = 0., "dampening"_a = 0., "alpha"_a = 0., "beta1"_a = 0., "beta2"_a = 0.,
-           "lr_decay"_a = 0., "initial_accumulator_value"_a = 0., "l1"_a = 0., "l2"_a = 0.,
-           "beta"_a = 0., "maximize"_a = false, "nesterov"_a = false, "centered"_a = false,
-           "amsgrad"_a = false, "decoupled_weight_decay"_a = false)
+      .def(py::init<Rule FOR_EACH_NUMBER(NUMBER_TYPE) FOR_EACH_FLAG(FLAG_TYPE)>(), "rule"_a,
+           py::kw_only() FOR_EACH_NUMBER(NUMBER) FOR_EACH_FLAG(FLAG))
+      .def_readonly("rule", &Settings::rule)
       .def_property_readonly("slots", &slots_of);
+#undef NUMBER_TYPE
+#undef FLAG_TYPE
+#undef NUMBER
+#undef FLAG
+  m.def("settings_of_every_kernel", [] {
+    py::list found;
+    for (const Settings& settings : settings_of_every_kernel()) found.append(settings);
+    return found;
+  });
 }
 
 }  // namespace

@@ -15,14 +15,14 @@ constexpr int64_t kPrefetchFloats = 256;  // Past this, the processor has seen t
 
 }  // namespace
 
-RowStore::RowStore(int64_t dim, Initializer initializer)
-    : dim_(dim), width_(dim), initializer_(initializer) {
-  while ((dim << (chunk_bits_ + 1)) <= kChunkWeights) ++chunk_bits_;
+RowStore::RowStore(RowFormat format, Initializer initializer)
+    : format_(format), initializer_(initializer) {
+  while ((format.dim << (chunk_bits_ + 1)) <= kChunkWeights) ++chunk_bits_;
 }
 
 // A table starts on small pages, so that hundreds of small tables stay small.
-Pages RowStore::map(size_t chunk, int64_t width) const {
-  return Pages(width * sizeof(float) << chunk_bits_, chunk == 0);
+Pages RowStore::map(size_t chunk, RowFormat format) const {
+  return Pages(format.bytes() << chunk_bits_, chunk == 0);
 }
 
 inline void RowStore::prefetch(const Numbers& numbers, size_t i, int64_t offset,
@@ -31,37 +31,37 @@ inline void RowStore::prefetch(const Numbers& numbers, size_t i, int64_t offset,
   const float* start = row(numbers[i + kAhead]) + offset;
   count = std::min(count, kPrefetchFloats);
   for (int64_t at = 0; at < count; at += kLineFloats) prefetch_line(start + at);
-  if (width_ % kLineFloats || count % kLineFloats) prefetch_line(start + count - 1);
+  if (format_.width % kLineFloats || count % kLineFloats) prefetch_line(start + count - 1);
 }
 
 int64_t RowStore::grow() {
-  chunks_.push_back(map(chunks_.size(), width_));
+  chunks_.push_back(map(chunks_.size(), format_));
   return chunks_.size() << chunk_bits_;
 }
 
-void RowStore::widen(int64_t width, int64_t rows) {
-  std::vector<Pages> wider;
-  for (size_t c = 0; c < chunks_.size(); ++c) wider.push_back(map(c, width));
+void RowStore::widen(RowFormat wider, int64_t rows) {
+  std::vector<Pages> fresh;
+  for (size_t c = 0; c < chunks_.size(); ++c) fresh.push_back(map(c, wider));
   for (size_t c = 0; c < chunks_.size(); ++c) {
     const int64_t last = std::min<int64_t>(rows, (c + 1) << chunk_bits_);
     for (int64_t number = c << chunk_bits_; number < last; ++number) {
-      std::copy_n(row(number), width_, wider[c].as<float>() + place(number) * width);
+      std::copy_n(row(number), format_.width, fresh[c].as<float>() + place(number) * wider.width);
     }
-    chunks_[c] = wider[c];
+    chunks_[c] = fresh[c];
   }
-  width_ = width;
+  format_ = wider;
 }
 
 void RowStore::start(const Placed& placed, const uint64_t* ids) {
   for (const int64_t i : placed.created) {
     float* weights = row(placed.numbers[i]);
-    std::fill_n(weights, width_, 0.0f);
-    if (initializer_.scale != 0) initializer_.fill(ids[i], weights, dim_);
+    std::fill_n(weights, format_.width, 0.0f);
+    if (initializer_.scale != 0) initializer_.fill(ids[i], weights, format_.dim);
   }
 }
 
 void RowStore::read_weights(const Numbers& numbers, const uint64_t* ids, float* out) const {
-  dispatch_dim(dim_, [=, &numbers](auto dim) {
+  dispatch_dim(format_.dim, [=, &numbers](auto dim) {
     for (size_t i = 0; i < numbers.size(); ++i) {
       prefetch(numbers, i, 0, dim);
       if (numbers[i] != kNoRow) {
@@ -76,7 +76,7 @@ void RowStore::read_weights(const Numbers& numbers, const uint64_t* ids, float* 
 }
 
 void RowStore::read(const Numbers& numbers, int64_t offset, int64_t count, float* out) const {
-  const int64_t held = std::clamp<int64_t>(width_ - offset, 0, count);
+  const int64_t held = format_.held(offset, count);
   for (size_t i = 0; i < numbers.size(); ++i, out += count) {
     const int64_t copied = numbers[i] == kNoRow ? 0 : held;
     if (copied > 0) {
@@ -97,7 +97,7 @@ void RowStore::write(const Numbers& numbers, int64_t offset, int64_t count, cons
 int64_t RowStore::update(const Settings& settings, int64_t step, const Numbers& numbers,
                          const uint8_t* is_first, const float* gradients) {
   return with_row_rule(settings, step, [&](auto rule) {
-    return dispatch_dim(dim_, [=, &numbers](auto dim) {
+    return dispatch_dim(format_.dim, [=, &numbers](auto dim) {
       int64_t overflowed = -1;
       const int64_t floats = dim + state_floats(rule, dim);
       for (size_t i = 0; i < numbers.size(); ++i) {

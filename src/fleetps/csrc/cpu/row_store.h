@@ -1,7 +1,7 @@
 // The rows of a sparse table, by number, in chunks of host memory: growth copies no row.
 //
-// A row is `width` floats: its `dim` weights, then its optimizer state. A number may be kNoRow,
-// which is skipped. Each call prefetches a few rows ahead. Not thread-safe.
+// A number may be kNoRow, which is skipped. Each call prefetches a few rows ahead. It is not
+// thread-safe.
 #pragma once
 
 #include <cstdint>
@@ -10,6 +10,7 @@
 #include "cpu/directory.h"
 #include "cpu/pages.h"
 #include "initializer.h"
+#include "row_format.h"
 #include "rules.h"
 
 namespace fleetps {
@@ -18,10 +19,9 @@ class RowStore {
  public:
   using Numbers = std::vector<uint32_t>;
 
-  RowStore(int64_t dim, Initializer initializer);
+  RowStore(RowFormat format, Initializer initializer);
 
-  int64_t dim() const { return dim_; }
-  int64_t width() const { return width_; }
+  const RowFormat& format() const { return format_; }
 
   // Adds a chunk, and returns how many rows there is room for. Throws std::bad_alloc.
   int64_t grow();
@@ -29,7 +29,7 @@ class RowStore {
   // Gives the first `rows` rows more state, as zeros. That copies only rows that are older than
   // their rule: pretrained ones, or ones whose SGD gains momentum. After std::bad_alloc nothing
   // has changed.
-  void widen(int64_t width, int64_t rows);
+  void widen(RowFormat wider, int64_t rows);
 
   // Gives the created rows their initial weights, and zeros for state.
   void start(const Placed& placed, const uint64_t* ids);
@@ -50,13 +50,13 @@ class RowStore {
   int64_t place(uint32_t number) const { return number & ((int64_t{1} << chunk_bits_) - 1); }
 
   float* row(uint32_t number) const {
-    return chunks_[number >> chunk_bits_].as<float>() + place(number) * width_;
+    return chunks_[number >> chunk_bits_].as<float>() + place(number) * format_.width;
   }
 
-  Pages map(size_t chunk, int64_t width) const;
+  Pages map(size_t chunk, RowFormat format) const;
   void prefetch(const Numbers& numbers, size_t i, int64_t offset, int64_t count) const;
 
-  int64_t dim_, width_;
+  RowFormat format_;
   Initializer initializer_;
   int chunk_bits_ = 0;
   std::vector<Pages> chunks_;

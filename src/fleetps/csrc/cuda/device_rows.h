@@ -11,6 +11,7 @@
 
 #include "cpu/directory.h"
 #include "cuda/device.h"
+#include "row_format.h"
 
 namespace fleetps::cuda {
 
@@ -18,13 +19,12 @@ class DeviceRows {
  public:
   using Numbers = std::vector<uint32_t>;
 
-  DeviceRows(int64_t dim, Initializer initializer, std::shared_ptr<Device> device);
+  DeviceRows(RowFormat format, Initializer initializer, std::shared_ptr<Device> device);
 
-  int64_t dim() const { return dim_; }
-  int64_t width() const { return width_; }
+  const RowFormat& format() const { return format_; }
 
   // The least that so many rows take of the device, and what this table has taken.
-  static int64_t bytes_for(int64_t rows, int64_t width);
+  static int64_t bytes_for(int64_t rows, RowFormat format);
   int64_t bytes() const;
 
   // Gives each empty table the memory for its number of rows, or throws std::bad_alloc and changes
@@ -34,7 +34,7 @@ class DeviceRows {
                       const std::vector<const DeviceRows*>& replaced);
 
   int64_t grow();
-  void widen(int64_t width, int64_t rows);
+  void widen(RowFormat wider, int64_t rows);
   void start(const Placed& placed, const uint64_t* ids);
   void read_weights(const Numbers& numbers, const uint64_t* ids, float* out) const;
   void read(const Numbers& numbers, int64_t offset, int64_t count, float* out) const;
@@ -52,7 +52,7 @@ class DeviceRows {
   void pull(const Numbers& numbers, int64_t offset, int64_t count, const uint64_t* ids,
             float* out) const;
 
-  int64_t dim_, width_;
+  RowFormat format_;
   Initializer initializer_;
   std::shared_ptr<Device> device_;
   int64_t chunk_rows_;

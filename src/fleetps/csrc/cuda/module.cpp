@@ -103,7 +103,7 @@ void bind_tables(py::module_& m) {
     require(0 <= rows && rows < INT64_MAX / 8 / std::max<int64_t>(width, 1) && 0 < width &&
                 width <= Device::kPieceFloats,
             "the rows or their width are out of range");
-    return DeviceRows::bytes_for(rows, width);
+    return DeviceRows::bytes_for(rows, RowFormat::without_state(width));
   });
   m.def("in_whole_pages", &Device::in_whole_pages);
   py::class_<Device, std::shared_ptr<Device>>(m, "Device")

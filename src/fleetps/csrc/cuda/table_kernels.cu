@@ -150,14 +150,7 @@ struct UpdateRows {
 void load_table_kernels() {
   load(start_each), load(read_each), load(write_each), load(widen_each);
   load(write_each_finite), load(update_rowwise);
-  for (int rule = 0; rule <= static_cast<int>(Rule::ftrl); ++rule) {
-    for (int options = 0; options < 4; ++options) {
-      Settings settings{};
-      settings.rule = static_cast<Rule>(rule), settings.momentum = options / 2;
-      settings.centered = settings.amsgrad = options % 2;
-      with_rule(settings, 1, false, Load());
-    }
-  }
+  for (const Settings& settings : settings_of_every_kernel()) with_rule(settings, 1, false, Load());
 }
 
 void start_rows(RowList list, const uint64_t* ids, Initializer initializer, int64_t dim,

@@ -1,1 +1,0 @@
-"""What servers and workers both use, besides the wire. Nothing here imports torch."""
