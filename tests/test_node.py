@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+import safetensors.numpy
 from msgspec.structs import replace
 from nodes import (
     KEY,
@@ -311,6 +312,39 @@ def test_the_memory_limit_in_the_status_stays_the_same_during_a_load(tmp_path):
     a.ask(m.Release(True))
     assert a.ask(m.Describe("t")).rows == 2
     assert status.describe(node, 0.0)["limit_bytes"] == 1 << 26
+
+
+def saved_weights(folder):
+    pieces = map(safetensors.numpy.load_file, sorted(folder.glob("saved/*/server*")))
+    return [weight for piece in pieces for weight in piece["values"].flatten().tolist()]
+
+
+@pytest.mark.parametrize("is_load", [False, True])
+def test_the_leaders_own_writes_fall_on_the_side_of_the_cut_that_their_order_gives(
+    tmp_path, is_load
+):
+    """They come from its other threads, and may arrive before the server's loop does any work."""
+    node, a = started("async", "a", folder=tmp_path)
+    a.ask(m.ClaimSave(FOLDER, SAVE_ID))
+    a.send(m.Hold(False, []))
+    a.send(add(1))
+    work(node)
+    a.send(add(2))
+    a.send(m.Save(FOLDER, SAVE_ID))
+    a.send(add(0 if is_load else 10))
+    work(node)
+    a.ask(m.Commit([node.shards[0].sessions[0].responses[a.seq - 1][0].reply.part], {}, {}))
+    a.ask(m.Release())
+    assert saved_weights(tmp_path) == [3, 0]
+    if is_load:
+        a.ask(m.ClaimLoad(FOLDER, [], True))
+        a.ask(m.Check(FOLDER, SAVE_ID, None))
+        a.ask(m.Hold(True, []))
+        a.send(add(100))
+        a.send(m.Load())
+        a.send(add(10))
+        work(node)
+    assert a.ask(READ).values.tolist() == [13, 0]
 
 
 SAVE = [Phase.IDLE, Phase.CLAIMED, Phase.HOLDING, Phase.FROZEN]

@@ -78,8 +78,8 @@ class WriteFence:
             return False
         if not self.holds_reads and effect is Effect.READ:
             return False
-        # The owner's other threads may write before the freeze, since every shard gets those writes
-        # before the same stage.
+        # The owner's other threads may write until `Save` or `Load` freezes the tables. Every shard
+        # runs the owner's requests in one order, so all have the same writes by then.
         if call.process == self.owner and not self.holds_reads:
             return self.is_frozen and not isinstance(call.request, Transfer)
         return call.seq > self.cut.get(call.process, 0)

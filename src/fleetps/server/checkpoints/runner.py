@@ -78,26 +78,16 @@ class CheckpointRunner:
         return next((call for call in current if call.worker == worker), None)
 
     def begin(self, call: Call[Any], now: float) -> list[Answer]:
+        """A stage takes its first step here, so its phase holds for the very next request."""
         cause = "its worker stopped waiting for it"  # Ctrl-C cut the earlier stage's wait short.
         answers = self._stop(call.process, self._given_up(cause))
         self._running[call.process] = _Running(self._transfers.start(call), call)
         self._progressed_at = now
-        return answers
+        return answers + self._advance(call.process, now)
 
     def work(self, now: float) -> list[Answer]:
-        self._transfers.now, answers = now, []
-        for process, running in list(self._running.items()):
-            if running.is_asleep:
-                continue
-            try:
-                running.pause = next(running.task)
-            except StopIteration as end:
-                answers += self._stop(process, end.value)
-            except Exception as error:
-                answers += self._stop(process, _checkpoint_error(error))
-            if running.pause is not tasks.LATER:
-                self._progressed_at = now
-        return answers
+        awake = [process for process, running in self._running.items() if not running.is_asleep]
+        return [answer for process in awake for answer in self._advance(process, now)]
 
     def tick(self, now: float) -> list[Answer]:
         processes = sorted({*self._running, *filter(None, [self.fence.owner])})
@@ -134,6 +124,18 @@ class CheckpointRunner:
                     self.fence.enter(phase)
                 self.fence.owner = ITSELF
         return self._is_finishing and ITSELF not in self._running
+
+    def _advance(self, process: Process, now: float) -> list[Answer]:
+        self._transfers.now, running, answers = now, self._running[process], []
+        try:
+            running.pause = next(running.task)
+        except StopIteration as end:
+            answers = self._stop(process, end.value)
+        except Exception as error:
+            answers = self._stop(process, _checkpoint_error(error))
+        if running.pause is not tasks.LATER:
+            self._progressed_at = now
+        return answers
 
     def _given_up(self, cause: str) -> CheckpointError:
         return CheckpointError(f"{self.activity} was given up, since {cause}.")
