@@ -24,6 +24,7 @@ from nodes import (
     work,
 )
 
+from fleetps.persistence import checkpoint
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS, PEER_TIMEOUT_S
 from fleetps.protocol.placement import Placement
@@ -345,6 +346,62 @@ def test_the_leaders_own_writes_fall_on_the_side_of_the_cut_that_their_order_giv
         a.send(add(10))
         work(node)
     assert a.ask(READ).values.tolist() == [13, 0]
+
+
+class Leader:
+    """Stands in for the router of a worker that saves. `during` runs within each stage."""
+
+    timeout_s = 1
+
+    def __init__(self, links, during):
+        self.client, self.links, self._during, self._now = self, links, during, 0.0
+
+    def now(self):
+        return self._now
+
+    def broadcast(self, request):
+        self._now += 1
+        for link in self.links:
+            link.send(request, self._now)
+        self._during(request)
+        for link in self.links:
+            work(link.node, self._now + 1)
+        return [link.send(request, seq=link.seq)["a"].reply for link in self.links]
+
+
+@pytest.mark.parametrize(("first_sees_it", "saved"), [("before", [1, 1]), ("after", [0, 0])])
+def test_a_sync_round_that_a_death_closes_around_a_cut_is_on_all_shards_or_none(
+    tmp_path, first_sees_it, saved
+):
+    """The saver's own step is parked, and the second shard learns of the death later."""
+    nodes, placement = [new_node(folder=tmp_path) for _ in range(2)], Placement((0, 1))
+    a, b = (links(nodes, name, index, 2, placement) for index, name in enumerate("ab"))
+    for link in a + b:
+        link.ask(create("sync"))
+    assert a[0].send(step((1, None))) == a[1].send(step((None, 1))) == {}
+
+    def notices(node):
+        lose(node, "b")
+        tick(node, 0.5)
+
+    def during(request):
+        if isinstance(request, m.Hold) and request.cut:
+            notices(nodes[1])
+
+    leader = Leader(a, during)
+    a[0].ask(m.ClaimSave(FOLDER, SAVE_ID))
+    a[1].ask(m.CountTables())  # A real worker's links share one seq, so these must stay level.
+    if first_sees_it == "before":
+        notices(nodes[0])
+    checkpoint._hold_at_a_cut(leader, is_load=False)
+    notices(nodes[0])
+    parts = [reply.part for reply in leader.broadcast(m.Save(FOLDER, SAVE_ID))]
+    a[0].ask(m.Commit(parts, {}, {}))
+    assert saved_weights(tmp_path) == saved
+    notices(nodes[1])
+    for link in a:
+        link.ask(m.Release())
+    assert [link.ask(READ).values.item() for link in a] == [1, 1]
 
 
 SAVE = [Phase.IDLE, Phase.CLAIMED, Phase.HOLDING, Phase.FROZEN]

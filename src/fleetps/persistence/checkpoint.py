@@ -167,7 +167,7 @@ def _hold_at_a_cut(router: Router, is_load: bool) -> None:
 
 
 def _lagging(marks: list[list[m.Mark]]) -> list[m.Mark]:
-    """Given each shard's marks, finds the processes whose writes some shard has yet to run."""
+    """Given each shard's marks, finds the processes whose writes some shard has yet to apply."""
     by_process: dict[m.Process, list[m.Mark]] = {}
     for mark in (mark for of_shard in marks for mark in of_shard):
         by_process.setdefault(mark.process, []).append(mark)
@@ -175,8 +175,12 @@ def _lagging(marks: list[list[m.Mark]]) -> list[m.Mark]:
     for process, each in by_process.items():
         written = max(mark.written for mark in each)
         reached = min(mark.reached for mark in each) if len(each) == len(marks) else 0
-        if reached < written:
-            lagging.append(m.Mark(process, written, reached, any(mark.is_running for mark in each)))
+        # A shard that has run a sync push, and no longer has it parked, has closed its round.
+        parked = max(mark.parked for mark in each)
+        closed = parked if any(mark.parked < parked <= mark.reached for mark in each) else 0
+        if reached < written or closed:
+            is_running = any(mark.is_running for mark in each)
+            lagging.append(m.Mark(process, written, reached, is_running, closed))
     return lagging
 
 

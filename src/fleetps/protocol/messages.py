@@ -129,6 +129,7 @@ class Mark(_Record):
     written: Count  # The seq of the last request that ran there and was no read.
     reached: Count  # The shard has run all of its requests up to this seq.
     is_running: bool
+    parked: Count = 0  # The seq of a push that waits there for its sync round to close.
 
 
 class LoadPlan(_Record):

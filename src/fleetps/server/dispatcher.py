@@ -180,7 +180,7 @@ class Dispatcher:
                 self.sessions[worker] = Session(probe.process)
         session, outgoing = self.sessions[worker], []
         session.expect(probe.unanswered, probe.last)
-        if probe.ended and not self._fence.is_frozen:
+        if probe.ended and not self._fence.holds_waits:
             outgoing = self._respond(self._waits.follow(worker, *probe.ended))
         report.held, report.restart = self._held(session), member.restart
         report.waiting = self.why_waiting(worker, now)
@@ -194,6 +194,6 @@ class Dispatcher:
         for session in (self.sessions[worker] for worker in queued):
             if self.membership.find(session.process):
                 outgoing += self._run_queue(session, now)
-        while answers := self._waits.settle(self._fence.is_frozen):
+        while answers := self._waits.settle(self._fence.holds_waits):
             outgoing += self._respond(answers)
         return outgoing

@@ -55,10 +55,10 @@ class ParkedRequests:
         self._waiting.setdefault(condition, {})[worker] = call
         return answers
 
-    def settle(self, is_frozen: bool) -> list[Answer]:
-        """Answers the requests that need wait no longer. Frozen tables must not be used."""
+    def settle(self, is_held: bool) -> list[Answer]:
+        """Answers the requests that need wait no longer, unless a checkpoint holds them."""
         answers = self._drop_departed()
-        if is_frozen:
+        if is_held:
             return answers
         for condition, waiting in list(self._waiting.items()):
             answers += self._decide(condition, waiting, condition.release)

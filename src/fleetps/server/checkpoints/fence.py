@@ -17,8 +17,8 @@ class Phase(enum.IntEnum):
 
     IDLE = enum.auto()
     CLAIMED = enum.auto()  # The transfer has an owner. Nobody begins to set initial values.
-    HOLDING = enum.auto()  # Writes wait, except those that bring the shard up to the cut.
-    FROZEN = enum.auto()  # Nothing changes the tables, not even a sync round that is due.
+    HOLDING = enum.auto()  # Writes and rounds wait, unless they bring the shard up to the cut.
+    FROZEN = enum.auto()  # Nothing changes the tables, not even the owner's other threads.
     LOADING = enum.auto()  # Reads wait too.
     RESTORING = enum.auto()  # The server has just started. Requests are dropped, and come again.
     FAILED = enum.auto()  # The tables are half loaded, so every request is refused for good.
@@ -42,6 +42,7 @@ class WriteFence:
         self.owner: Process | None = None
         self.cut: dict[Process, int] = {}  # While holding, each may run its writes up to this seq.
         self.holds_writes = self.is_frozen = self.holds_reads = False
+        self.holds_waits = False  # Ending a wait may close a sync round, which is a write.
         self._failure = ""
 
     def enter(self, phase: Phase) -> None:
@@ -50,7 +51,7 @@ class WriteFence:
         self.phase, self.cut = phase, {}
         self.owner = None if phase in (Phase.IDLE, Phase.FAILED) else self.owner
         self._registry.is_paused = phase >= Phase.CLAIMED
-        self.holds_writes = phase >= Phase.HOLDING
+        self.holds_writes = self.holds_waits = phase >= Phase.HOLDING
         self.is_frozen = phase >= Phase.FROZEN
         self.holds_reads = phase >= Phase.LOADING
 

@@ -26,6 +26,7 @@ from fleetps.server.checkpoints import folders, saving, tasks
 from fleetps.server.checkpoints.fence import Phase, WriteFence
 from fleetps.server.checkpoints.loading import Loader
 from fleetps.server.checkpoints.tasks import Task
+from fleetps.server.consistency import Sync
 from fleetps.server.options import Options
 from fleetps.server.session import Sessions
 from fleetps.server.waiting import ParkedRequests
@@ -151,24 +152,26 @@ class Transfers:
         yield from self._follow_claim(process)
         self.fence.enter(Phase.HOLDING)
         self.fence.cut = {mark.process: mark.written for mark in hold.cut}
-        deadline = self.now + _CATCH_UP_S
+        self.fence.holds_waits, deadline = False, self.now + _CATCH_UP_S
         yield None  # The dispatcher now runs the requests within the cut that have come already.
         while self.now < deadline and any(map(self._is_behind, hold.cut)):
             yield tasks.LATER
-        return m.Marks(
-            [
-                m.Mark(s.process, s.written, s.reached, self._may_send(s.process))
-                for s in self.sessions.values()
-            ]
-        )
+        self.fence.holds_waits = True  # The marks must stay true until the next stage.
+        return m.Marks([self._mark(session.process) for session in self.sessions.values()])
 
-    def _is_behind(self, mark: m.Mark) -> bool:
-        session = self.sessions.get(mark.process[0])
-        reached = session.reached if session and session.process == mark.process else 0
-        return mark.is_running and reached < mark.written
+    def _is_behind(self, cut: m.Mark) -> bool:
+        here = self._mark(cut.process)
+        return cut.is_running and (here.reached < cut.written or 0 < here.parked == cut.parked)
 
-    def _may_send(self, process: m.Process) -> bool:
-        return self._membership.runs(process) or self._membership.may_resume(process[0])
+    def _mark(self, process: m.Process) -> m.Mark:
+        may_send = self._membership.runs(process) or self._membership.may_resume(process[0])
+        session, parked = self.sessions.get(process[0]), self._waits.parked.get(process[0])
+        if session is None or session.process != process:
+            return m.Mark(process, 0, 0, may_send)
+        mark = m.Mark(process, session.written, session.reached, may_send)
+        if parked and parked.call.process == process and isinstance(parked.condition, Sync):
+            mark.parked = parked.call.seq
+        return mark
 
     def _save(self, save: m.Save, process: m.Process) -> Task[m.Reply]:
         self._require(process, self.fence.phase is Phase.HOLDING)
