@@ -125,7 +125,10 @@ class Client:
         if ticket.replies is None:
             if not ticket.is_answered:
                 with self._span("fleetps::wait"), signals.critical:
-                    self._wait(ticket, timeout_s)
+                    try:
+                        self._wait(ticket, timeout_s)
+                    finally:
+                        self._hand_over()
             replies = [ticket.responses[shard].reply for shard in ticket.shards]
             for shard, reply in zip(ticket.shards, replies, strict=True):
                 if isinstance(reply, m.Failure):
@@ -256,6 +259,12 @@ class Client:
         ]
         for channel in channels:
             channel.probe(self.seq, next((v for v in verdicts if channel.owes(v[0])), None))
+
+    def _hand_over(self) -> None:
+        """If the thread that leaves its wait was the one that polled, another must take over."""
+        with self._lock:
+            if self._followers and not self._is_polling:
+                self._news.notify_all()
 
     def _wake_others(self) -> None:
         """Any use of the sockets may have taken what another thread is sleeping for."""

@@ -1,0 +1,63 @@
+"""How a worker's threads hand the sockets and the operation lock to each other."""
+
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from support import wait_until
+
+from fleetps.client import client as client_module
+from fleetps.client.client import Client
+from fleetps.protocol import messages as m
+from fleetps.protocol.placement import Placement
+
+
+class Sockets:
+    """One server's sockets, on a clock that stands still. The test ends each sleep."""
+
+    def __init__(self):
+        self.endpoints, self.inbox, self.error = ["server"], [], None
+        self.is_asleep, self.may_wake = threading.Event(), threading.Semaphore(0)
+
+    def now(self):
+        return 0.0
+
+    def pack(self, *_):
+        pass
+
+    send = wake = pack
+
+    def ready(self):
+        return [0] if self.inbox else []
+
+    def receive(self, server):
+        return self.inbox.pop(0)
+
+    def sleep(self, timeout_s):
+        self.is_asleep.set()
+        assert self.may_wake.acquire(timeout=60)
+        if error := self.error:
+            self.error = None
+            raise error
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_a_thread_that_stops_polling_wakes_another_to_take_over(raises, monkeypatch):
+    for name in ("_SLEEP_S", "_FIRST_PROBE_S"):  # Then no thread wakes by itself in time.
+        monkeypatch.setattr(client_module, name, 30)
+    client = Client(sockets := Sockets(), Placement.one_shard_each(1), 0)
+    first, second = (client.submit({0: m.CountTables()}) for _ in range(2))
+    with ThreadPoolExecutor() as threads:
+        poller = threads.submit(client.wait, first, 1000)
+        assert sockets.is_asleep.wait(60)
+        follower = threads.submit(client.wait, second, 1000)
+        wait_until(lambda: client._followers, "the second thread waits")
+        with client._lock:
+            if raises:
+                sockets.error = OSError()
+            else:  # This is what another thread leaves behind when it receives the reply.
+                first.responses[0] = m.Response(0, first.seq, m.Number(1))
+            sockets.inbox.append(m.Response(0, second.seq, m.Number(2)))
+        sockets.may_wake.release()
+        assert (poller.exception(60) is not None) == raises
+        assert follower.result(15) == [m.Number(2)]
