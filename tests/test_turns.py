@@ -1,15 +1,21 @@
 """How a worker's threads hand the sockets and the operation lock to each other."""
 
+import itertools
+import signal
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import wait_until
 
+from fleetps import fleet
 from fleetps.client import client as client_module
 from fleetps.client.client import Client
 from fleetps.protocol import messages as m
 from fleetps.protocol.placement import Placement
+from fleetps.training import job
+from fleetps.util import signals
 
 
 class Sockets:
@@ -61,3 +67,37 @@ def test_a_thread_that_stops_polling_wakes_another_to_take_over(raises, monkeypa
         sockets.may_wake.release()
         assert (poller.exception(60) is not None) == raises
         assert follower.result(15) == [m.Number(2)]
+
+
+def is_interrupted(lock, line):
+    """Takes the lock and lets it go, with a Ctrl-C before that line of those that this runs."""
+    lines, outer = itertools.count(), sys.gettrace()
+
+    def trace(frame, event, _):
+        if event == "line" and next(lines) == line:
+            signal.getsignal(signal.SIGINT)(signal.SIGINT, frame)
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with lock:
+            pass
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(outer)
+    return False
+
+
+def test_ctrl_c_at_any_line_leaks_neither_the_operation_lock_nor_a_signal_scope():
+    fleet.init()
+    lock = job.current().operation_lock
+
+    def can_take_it():
+        return lock.lock.acquire(blocking=False) and not lock.lock.release()
+
+    with ThreadPoolExecutor() as threads:
+        for line in itertools.takewhile(lambda line: is_interrupted(lock, line), range(1000)):
+            assert threads.submit(can_take_it).result(), line
+            assert not signals._scopes, line
+    assert line > 20

@@ -4,7 +4,7 @@ import logging
 import threading
 from typing import Any
 
-from fleetps.client.client import Ticket
+from fleetps.client.client import Client, Ticket
 from fleetps.client.router import Router
 from fleetps.errors import FleetError, ServerUnavailableError
 from fleetps.launch.connection import Connection
@@ -19,6 +19,8 @@ from fleetps.util import signals
 
 log = logging.getLogger(__name__)
 
+_POLL_S = 0.1  # A signal can go unnoticed for this long, while a thread waits for its turn.
+
 
 class OperationLock:
     """Has a worker's threads take turns at steps, barriers and saves, since it has only one wait.
@@ -27,8 +29,8 @@ class OperationLock:
     main thread has it, the script's signal handlers are postponed.
     """
 
-    def __init__(self) -> None:
-        self.lock = threading.RLock()
+    def __init__(self, client: Client) -> None:
+        self.lock, self._client = threading.RLock(), client
 
     def __enter__(self) -> None:
         if signals.is_intruding():
@@ -36,23 +38,35 @@ class OperationLock:
                 "a signal handler called fleetps while another call waits for a server that does "
                 "not answer. Let the handler set a flag, and make the call from the training loop."
             )
-        if not self.lock.acquire(timeout=PEER_TIMEOUT_S):
-            raise FleetError(
-                f"another thread has been in a step, barrier or save for {PEER_TIMEOUT_S:.0f} s, "
-                "and this one gives up waiting for it. Make such calls from one thread."
-            )
+        since = self._client.now()
+        # From here on, no handler runs in this frame. So the lock is taken here, not in a helper.
         signals.operation.__enter__()
+        try:
+            while not self.lock.acquire(timeout=_POLL_S):
+                self._keep_waiting(since)
+        except BaseException:
+            signals.operation.__exit__()
+            raise
 
     def __exit__(self, *_: object) -> None:
         self.lock.release()
         signals.operation.__exit__()
+
+    def _keep_waiting(self, since: float) -> None:
+        with signals.interruptible:
+            signals.deliver()
+        if self._client.now() > since + PEER_TIMEOUT_S:
+            raise FleetError(
+                f"another thread has been in a step, barrier or save for {PEER_TIMEOUT_S:.0f} s, "
+                "and this one gives up waiting for it. Make such calls from one thread."
+            )
 
 
 class Worker:
     def __init__(self, rank: Rank, strategy: DistributedStrategy, connection: Connection) -> None:
         self.rank, self.connection, self.client = rank, connection, connection.client
         self.strategy = strategy  # It holds for optimizers that are given none, and outside any.
-        self.operation_lock, self.reads = OperationLock(), Reads()
+        self.operation_lock, self.reads = OperationLock(self.client), Reads()
         self.plans: list[Plan] = []  # One for each distributed optimizer, in order.
         self.has_trained = False  # It is True from the first step or save on.
         self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.

@@ -15,7 +15,7 @@ from typing import Any
 
 _Handler = Callable[[int, FrameType | None], Any]
 
-_MAIN = threading.main_thread()
+_MAIN = threading.main_thread().ident  # It is read once, since a handler may run in that property.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"
 _NUMBERS = [getattr(_signal, name) for name in _NAMES]
 
@@ -26,13 +26,13 @@ _pending: dict[int, tuple[_Handler, FrameType | None]] = {}
 
 class _Scope:
     def __enter__(self) -> None:
-        if threading.get_ident() == _MAIN.ident:
+        if threading.get_ident() == _MAIN:
             if not _scopes:
                 _intercept()
             _scopes.append(self)
 
     def __exit__(self, *_: object) -> None:
-        if threading.get_ident() == _MAIN.ident:
+        if threading.get_ident() == _MAIN:
             _scopes.pop()
             if not _scopes:
                 _restore()
@@ -45,7 +45,7 @@ def deliver(*, in_wait: bool = True, is_stalled: bool = False) -> None:
 
     While a server `is_stalled`, an operation might not end for minutes, so every handler runs.
     """
-    if not _pending or threading.get_ident() != _MAIN.ident or uninterruptible in _scopes:
+    if not _pending or threading.get_ident() != _MAIN or uninterruptible in _scopes:
         return
     for number, (handler, frame) in list(_pending.items()):
         may_run = _may_run(handler, in_wait)
@@ -58,7 +58,7 @@ def deliver(*, in_wait: bool = True, is_stalled: bool = False) -> None:
 
 def is_intruding() -> bool:
     """Whether the caller is a handler that runs inside a stalled operation."""
-    return _intruding in _scopes and threading.get_ident() == _MAIN.ident
+    return _intruding in _scopes and threading.get_ident() == _MAIN
 
 
 def _may_run(handler: _Handler, in_wait: bool) -> bool:
