@@ -1,5 +1,6 @@
 """How a worker's threads hand the sockets and the operation lock to each other."""
 
+import contextlib
 import itertools
 import signal
 import sys
@@ -9,12 +10,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from support import wait_until
 
-from fleetps import fleet
+from fleetps import FleetError, fleet
 from fleetps.client import client as client_module
 from fleetps.client.client import Client
 from fleetps.protocol import messages as m
+from fleetps.protocol.limits import PEER_TIMEOUT_S
 from fleetps.protocol.placement import Placement
 from fleetps.training import job
+from fleetps.training.worker import OperationLock
 from fleetps.util import signals
 
 
@@ -101,3 +104,80 @@ def test_ctrl_c_at_any_line_leaks_neither_the_operation_lock_nor_a_signal_scope(
             assert threads.submit(can_take_it).result(), line
             assert not signals._scopes, line
     assert line > 20
+
+
+class Clock:
+    """Stands in for a client. Each look at it finds that most of the lock's limit has passed."""
+
+    def __init__(self, servers_work=True):
+        self.looks, self.heard_at, self._servers_work = 0, 0.0, servers_work
+
+    def now(self):
+        self.looks += 1
+        now = self.looks * 0.6 * PEER_TIMEOUT_S
+        self.heard_at = now if self._servers_work else self.heard_at
+        return now
+
+    def wait_for_looks(self, count):
+        looks = self.looks + count
+        wait_until(lambda: self.looks >= looks, "a thread keeps waiting")
+
+
+def enter(lock):
+    with lock:
+        return lock.is_free()
+
+
+def test_a_save_borrows_the_turn_of_a_wait_and_other_operations_do_not():
+    lock = OperationLock(clock := Clock())
+    assert lock.is_free()
+    with ThreadPoolExecutor() as threads:
+        with lock:
+            save = threads.submit(enter, lock.for_saving())
+            clock.wait_for_looks(2)
+            assert not save.done()
+            with lock.lent():
+                assert save.result(60) is False
+                step = threads.submit(enter, lock)
+                clock.wait_for_looks(3)
+                assert not (step.done() or lock.is_free())
+        assert step.result(60) is False
+    assert lock.is_free()
+
+
+@pytest.mark.parametrize("is_interrupted", [False, True])
+def test_a_wait_that_ends_during_a_save_waits_for_it_until_ctrl_c(is_interrupted):
+    lock, has_begun, events = OperationLock(clock := Clock()), threading.Event(), []
+
+    def save():
+        with lock.for_saving():
+            has_begun.set()
+            clock.wait_for_looks(3)
+            if is_interrupted:
+                signal.raise_signal(signal.SIGINT)
+                wait_until(lambda: events, "the interrupt")
+            events.append("saved")
+
+    with ThreadPoolExecutor() as threads:
+        with contextlib.suppress(KeyboardInterrupt), lock, lock.lent():
+            saving = threads.submit(save)
+            assert has_begun.wait(60)
+        events.append("went on")
+        saving.result()
+        assert threads.submit(enter, lock).result(60) is False
+    assert (events[0], lock.is_free()) == ("went on" if is_interrupted else "saved", True)
+
+
+def test_a_thread_waits_for_its_turn_as_long_as_the_servers_work_on_the_other():
+    lock = OperationLock(clock := Clock())
+    with ThreadPoolExecutor() as threads:
+        with lock.for_saving():
+            step = threads.submit(enter, lock)
+            clock.wait_for_looks(5)
+        assert step.exception(60) is None
+
+
+def test_a_thread_gives_its_turn_up_once_nothing_has_moved_for_the_limit():
+    lock = OperationLock(Clock(servers_work=False))
+    with ThreadPoolExecutor() as threads, lock, pytest.raises(FleetError, match="gives up waiting"):
+        threads.submit(enter, lock).result(60)

@@ -193,3 +193,35 @@ def test_an_earlier_exception_in_an_interactive_interpreter_is_no_failure(proces
     sgd = optim.SGD([weight := nn.Parameter(torch.zeros(4))], lr=1, maximize=True)
     fleet.distributed_optimizer(sgd, fleet.DistributedStrategy(mode="geo"))
     assert weight.tolist() == [1] * 4
+
+
+@pytest.mark.parametrize("caller", ["a handler", "an exit hook"])
+@pytest.mark.parametrize("wait", ["step", "fleet.barrier_worker"])
+def test_a_script_saves_while_another_of_its_threads_waits_for_a_worker(caller, wait, processes):
+    script = f"""{COUNTER}
+step = counter(mode="sync")
+step()
+if not fleet.is_first_worker():
+    signal.pause()
+def save(*_):
+    fleet.save_persistables("saved")
+    fleet.save_inference_model("exported", model=torch.nn.Module())
+if {caller == "a handler"}:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(save()))
+else:
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    atexit.register(save)
+threading.Thread(target={wait}, daemon=True).start()
+print("waits", flush=True)
+while True:
+    threading.Event().wait(0.02)
+"""
+    endpoints = processes.serve(2, "--checkpoint-dir", ".")
+    first, _ = processes.workers(2, endpoints, "-c", script)
+    status = ["-m", "fleetps", "status", endpoints[0]]
+    wait_until(lambda: "waits" in first.output, "the first step")
+    wait_until(lambda: "waits for worker 1" in processes.python(*status).finish(), "the wait")
+    first.send_signal(signal.SIGTERM)
+    first.finish()
+    assert saved_values(processes.folder / "saved") == {1}
+    assert (processes.folder / "exported" / "manifest.json").exists()

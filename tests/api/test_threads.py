@@ -7,6 +7,7 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import safetensors.numpy
 import torch
 from support import exact, wait_until
 from torch import nn, optim
@@ -97,3 +98,21 @@ def test_lookups_go_on_while_another_thread_waits_in_a_barrier(processes, monkey
         processes.python("-c", other, RANK=1, WORLD_SIZE=2, FLEETPS_ENDPOINTS=",".join(endpoints))
         barrier.result()
     assert seen == {9}
+
+
+def test_sync_threads_train_on_while_another_saves_whole_rounds(tmp_path):
+    fleet.init(servers=2)
+    table, optimizer = counter(fleet.DistributedStrategy(mode="sync"))
+
+    def train():
+        for _ in range(100):
+            optimizer.minimize(table(torch.arange(64)).sum())
+
+    with ThreadPoolExecutor() as threads:
+        training = [threads.submit(train) for _ in range(2)]
+        while not all(each.done() for each in training):
+            fleet.save_persistables(tmp_path)
+            pieces = map(safetensors.numpy.load_file, tmp_path.glob("*/server*"))
+            assert len({value for piece in pieces for value in piece["values"].flat}) <= 1
+    assert [each.result() for each in training] == [None, None]
+    assert table.export()[1].unique().tolist() == [200]

@@ -100,6 +100,11 @@ class Client:
     def in_own_process(self) -> bool:
         return os.getpid() == self._pid
 
+    @property
+    def heard_at(self) -> float:
+        """When a shard last showed that it works on this worker's requests."""
+        return max(channel.heard_at for channel in self._channels)
+
     def check(self) -> None:
         """Raises if the client cannot be used."""
         if not self.in_own_process:

@@ -36,7 +36,7 @@ def save(job: Job | None, dirname: Path) -> None:
     if job.rank.index != 0:
         job.skipped_save = where.path, job.client.seq
         return
-    with job.operation_lock:
+    with job.operation_lock.for_saving():
         for machine in job.machines:
             machine.before_save()
         names = {parameter.place: parameter.name for parameter in _parameters(job)}

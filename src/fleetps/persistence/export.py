@@ -26,7 +26,7 @@ _LOG_INTERVAL_S = 5.0
 def save(job: Job, root: Path, model: nn.Module | None) -> None:
     if job.rank.index != 0:
         return
-    with job.operation_lock:
+    with job.operation_lock.for_saving():
         for machine in job.machines:
             machine.before_save()
         model, save_id = _find_model(job, model), folder.new_id()

@@ -21,7 +21,6 @@ from fleetps.training import worker_state
 from fleetps.training.remote_rows import Access, only_for_workers_error
 from fleetps.training.step import StepMachine
 from fleetps.training.worker import Worker, counts_of
-from fleetps.util import signals
 from fleetps.util.torch_compat import is_importing_main
 
 log = logging.getLogger(__name__)
@@ -125,7 +124,7 @@ class Job(Worker):
             machine.resume()
         router = self.router(self.timeout_s)
         ticket = self.client.submit({**router.to_all(request), **special})
-        with signals.interruptible:
+        with self.operation_lock.lent():
             replies = router.wait(ticket)
         self.reads.min_seq = self.client.seq
         for machine in self.machines:

@@ -64,7 +64,8 @@ class Pipeline:
         collected = None
         while len(self._pending) > keep:
             ticket = self._pending[0][0]
-            with signals.interruptible:  # A handler may save here, and even collect this push.
+            # A handler may save here, and even collect this push.
+            with self._worker.operation_lock.lent() if self.is_held else signals.interruptible:
                 replies = self._router.wait(ticket)
             collected = ticket if self._pending and self._pending[0][0] is ticket else None
             if collected:

@@ -1,7 +1,10 @@
 """A worker's connection to its job, and the state that all of its optimizers share."""
 
+import contextlib
+import copy
 import logging
 import threading
+from collections.abc import Iterator
 from typing import Any
 
 from fleetps.client.client import Client, Ticket
@@ -25,12 +28,16 @@ _POLL_S = 0.1  # A signal can go unnoticed for this long, while a thread waits f
 class OperationLock:
     """Has a worker's threads take turns at steps, barriers and saves, since it has only one wait.
 
-    Lookups and the exit never need it. A thread that waits for it can be interrupted. While the
-    main thread has it, the script's signal handlers are postponed.
+    A thread that waits for other workers lends its turn to saves. Lookups and the exit never need
+    a turn. A thread that waits for one can be interrupted. While the main thread has one, the
+    script's signal handlers are postponed.
     """
 
     def __init__(self, client: Client) -> None:
         self.lock, self._client = threading.RLock(), client
+        self._inside: list[int] = []  # The thread of each open operation, even one that has lent.
+        self._loan = threading.Lock()  # A thread holds it while its turn is lent.
+        self._may_borrow = False
 
     def __enter__(self) -> None:
         if signals.is_intruding():
@@ -38,27 +45,67 @@ class OperationLock:
                 "a signal handler called fleetps while another call waits for a server that does "
                 "not answer. Let the handler set a flag, and make the call from the training loop."
             )
-        since = self._client.now()
+        thread, since = threading.get_ident(), self._client.now()
         # From here on, no handler runs in this frame. So the lock is taken here, not in a helper.
         signals.operation.__enter__()
         try:
-            while not self.lock.acquire(timeout=_POLL_S):
+            while True:
+                if self.lock.acquire(timeout=_POLL_S):
+                    if not self._inside or self._may_borrow or thread in self._inside:
+                        self._inside.append(thread)
+                        return
+                    self.lock.release()  # It was only lent, so this thread waits for its return.
+                    if self._loan.acquire(timeout=_POLL_S):
+                        self._loan.release()
                 self._keep_waiting(since)
         except BaseException:
             signals.operation.__exit__()
             raise
 
     def __exit__(self, *_: object) -> None:
-        self.lock.release()
-        signals.operation.__exit__()
+        self._inside.remove(threading.get_ident())
+        try:
+            self.lock.release()
+        except RuntimeError:  # The thread was interrupted before it had taken a lent turn back.
+            pass
+        finally:
+            signals.operation.__exit__()
+
+    def is_free(self) -> bool:
+        """Whether no thread, this one included, is in an operation."""
+        return not self._inside
+
+    def for_saving(self) -> "OperationLock":
+        """Returns the same lock, in a form that also takes a turn which is lent."""
+        borrower = copy.copy(self)
+        borrower._may_borrow = True
+        return borrower
+
+    @contextlib.contextmanager
+    def lent(self) -> Iterator[None]:
+        """Surrounds a wait for other workers, in which a handler or another thread may save."""
+        if self._inside != [threading.get_ident()]:  # An outer operation may be half done.
+            with signals.interruptible:
+                yield
+            return
+        with signals.critical, self._loan:
+            self.lock.release()
+            try:
+                with signals.interruptible:
+                    yield
+            finally:
+                since = self._client.now()
+                while not self.lock.acquire(timeout=_POLL_S):
+                    self._keep_waiting(since)
 
     def _keep_waiting(self, since: float) -> None:
+        """The limit starts anew whenever a server shows that it works on this worker's requests."""
         with signals.interruptible:
             signals.deliver()
-        if self._client.now() > since + PEER_TIMEOUT_S:
+        if self._client.now() > max(since, self._client.heard_at) + PEER_TIMEOUT_S:
             raise FleetError(
-                f"another thread has been in a step, barrier or save for {PEER_TIMEOUT_S:.0f} s, "
-                "and this one gives up waiting for it. Make such calls from one thread."
+                f"another thread's step, barrier or save has stood still for {PEER_TIMEOUT_S:.0f} "
+                "s, and this one gives up waiting for it. Make such calls from one thread."
             )
 
 
