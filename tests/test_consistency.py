@@ -140,6 +140,16 @@ def test_changed_rows_are_no_longer_recorded_for_a_geo_worker_that_left(has_fail
     assert {worker for by_worker in records for worker in by_worker} == {0}
 
 
+def test_a_worker_that_leaves_with_its_step_parked_is_sent_no_failure():
+    """It would take one for a lost server, as it exits from a signal handler."""
+    node, a, b = started("sync", "ab")
+    assert a.send(step((5, 5))) == {}
+    outgoing = node.handle(b"a", a.envelope(m.Leave(False)), 0.0)
+    assert [response.reply for _, response in outgoing] == [m.Reply()]
+    assert a.send(step((5, 5)), seq=a.seq - 1) == {}
+    assert weights(b.send(step())["b"]) == [1, 1]
+
+
 @pytest.mark.parametrize("seed", range(200))
 def test_any_mix_of_steps_ends_with_the_shards_agreeing(seed):
     """Workers step three optimizers at random between barriers, over shards of any speed."""

@@ -48,7 +48,8 @@ class ParkedRequests:
         return self._waiting.get(condition, {})
 
     def park(self, call: Call[Any], condition: WaitCondition, now: float) -> list[Answer]:
-        worker, answers = call.worker, self._drop_departed()
+        self._drop_departed()
+        worker, answers = call.worker, []
         if worker in self.parked:
             answers += self._fail(worker, "gave this wait up, before it was answered.")
         self.parked[worker] = Parked(call, condition, now + PEER_TIMEOUT_S)
@@ -57,9 +58,10 @@ class ParkedRequests:
 
     def settle(self, is_held: bool) -> list[Answer]:
         """Answers the requests that need wait no longer, unless a checkpoint holds them."""
-        answers = self._drop_departed()
+        self._drop_departed()
         if is_held:
-            return answers
+            return []
+        answers = []
         for condition, waiting in list(self._waiting.items()):
             answers += self._decide(condition, waiting, condition.release)
         if len(self.parked) >= len(self._membership.awaited) and not self._free():
@@ -95,7 +97,8 @@ class ParkedRequests:
         """Ends overdue waits. Their clocks stand still while a checkpoint holds requests back."""
         self._reasons.clear()
         elapsed_s, self._ticked_at = now - (self._ticked_at or now), now
-        answers = self._drop_departed()
+        self._drop_departed()
+        answers = []
         for worker, parked in list(self.parked.items()):
             if is_paused:
                 parked.deadline += elapsed_s
@@ -126,16 +129,18 @@ class ParkedRequests:
         session = self._sessions.get(worker)
         return session if session and session.process == process else Session(process)
 
-    def _drop_departed(self) -> list[Answer]:
-        """The request of a worker that is only lost stays and counts, since it may come back."""
+    def _drop_departed(self) -> None:
+        """Drops the requests of processes that have left or been replaced, and so await no reply.
+
+        The request of a worker that is only lost stays and counts, since it may come back.
+        """
         if self._checked_for is self._membership.awaited:
-            return []
-        self._checked_for, answers = self._membership.awaited, []
+            return
+        self._checked_for = self._membership.awaited
         for worker, parked in list(self.parked.items()):
             member = self._membership.find(parked.call.process)
             if member is None or member.state in (State.STOPPED, State.FAILED):
-                answers += self._fail(worker, "left, before it was answered.")
-        return answers
+                self._unpark(worker)
 
     def _decide(
         self,
