@@ -8,7 +8,9 @@ for batch in loader:
 fleet.stop_worker()
 """
 
+import atexit
 import importlib
+import sys
 from typing import TYPE_CHECKING
 
 from fleetps.errors import (
@@ -49,6 +51,17 @@ __all__ = [
     "optim",
     "trace_nonfinite",
 ]
+
+# Exit hooks run in reverse order. The script's come first and may save, then the worker leaves, and
+# only then does the hook that this import registers end pyzmq's zero-copy sends.
+importlib.import_module("zmq.utils.garbage")
+
+
+@atexit.register
+def _leave_job() -> None:
+    if job := sys.modules.get("fleetps.training.job"):
+        job.at_exit()
+
 
 # Names that need torch load on first use, so that a server starts without it.
 _HOMES = {

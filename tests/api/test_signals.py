@@ -225,3 +225,20 @@ while True:
     first.finish()
     assert saved_values(processes.folder / "saved") == {1}
     assert (processes.folder / "exported" / "manifest.json").exists()
+
+
+def test_an_exit_hook_saves_if_it_is_registered_after_a_plain_import(processes):
+    script = """
+import atexit, sys, fleetps
+assert "torch" not in sys.modules
+@atexit.register
+def save():
+    optimizer.minimize(weight.sum())
+    fleetps.fleet.save_persistables("checkpoint")
+import torch
+weight = torch.nn.Parameter(torch.zeros(4))
+sgd = torch.optim.SGD([weight], lr=1, maximize=True)
+optimizer = fleetps.fleet.distributed_optimizer(sgd)
+"""
+    assert processes.run(sys.executable, "-c", script).finish() == ""
+    assert saved_values(processes.folder / "checkpoint") == {1}

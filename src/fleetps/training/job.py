@@ -1,6 +1,5 @@
 """This process's part in its job, from `fleet.init()` to `fleet.stop_worker()` or the exit."""
 
-import atexit
 import contextlib
 import logging
 import sys
@@ -209,7 +208,6 @@ def access() -> Access | None:
     return job.access() if (job := if_worker()) else None
 
 
-@atexit.register  # Hooks that the script registers after importing fleetps run before this one.
-def _at_exit() -> None:
+def at_exit() -> None:
     if _job and _job.client.in_own_process and not _job.client.is_closed:
         _job.leave_at_exit()

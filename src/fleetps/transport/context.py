@@ -4,10 +4,6 @@ from typing import Any
 
 import zmq
 
-# This import registers an exit hook that ends zero-copy sends. Exit hooks run in reverse order, so
-# importing it first lets later hooks, ours and the script's, still send.
-import zmq.utils.garbage
-
 from fleetps.protocol.limits import HEARTBEAT_MS, HEARTBEAT_TIMEOUT_MS, MAX_SERVERS
 
 NOW, NOW_WITH_MORE = int(zmq.NOBLOCK), int(zmq.NOBLOCK | zmq.SNDMORE)
