@@ -7,6 +7,7 @@ import threading
 
 import pytest
 import safetensors.numpy
+import safetensors.torch
 import torch
 from support import exact, wait_until
 from torch import nn, optim
@@ -242,3 +243,25 @@ optimizer = fleetps.fleet.distributed_optimizer(sgd)
 """
     assert processes.run(sys.executable, "-c", script).finish() == ""
     assert saved_values(processes.folder / "checkpoint") == {1}
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+def test_a_handler_runs_and_saves_in_the_middle_of_an_export(
+    number, on_signal, monkeypatch, tmp_path
+):
+    table, is_exported = SparseEmbedding("t", 1), []
+    table.assign(torch.arange(9), torch.ones(9, 1))
+    serialize = safetensors.torch.save
+
+    def save(*_):
+        is_exported.append((tmp_path / "exported" / "manifest.json").exists())
+        fleet.save_persistables(tmp_path / "preempted")
+
+    on_signal(number, save)
+    monkeypatch.setattr(
+        safetensors.torch, "save", lambda *given: signal.raise_signal(number) or serialize(*given)
+    )
+    fleet.save_inference_model(tmp_path / "exported", model=table)
+    assert is_exported == [False]
+    assert saved_values(tmp_path / "preempted") == {1}
+    assert (tmp_path / "exported" / "manifest.json").exists()

@@ -17,6 +17,7 @@ from fleetps.protocol.specs import Floats, Ids
 from fleetps.serving.keys import weights_of
 from fleetps.training import discovery
 from fleetps.training.job import Job
+from fleetps.util import signals
 
 log = logging.getLogger(__name__)
 
@@ -29,30 +30,35 @@ def save(job: Job, root: Path, model: nn.Module | None) -> None:
     with job.operation_lock.for_saving():
         for machine in job.machines:
             machine.before_save()
-        model, save_id = _find_model(job, model), folder.new_id()
-        weights, data = _weights(job, model), folder.data_folder(root, save_id)
-        try:
-            EXPORT.prepare(root, save_id)
-            folder.write_durably(data / WEIGHTS, safetensors.torch.save(weights))
-            tables: dict[str, ExportedTable] = {}
-            for name, table in {m.name: m._table for m in table_modules(model)}.items():
-                file = f"table-{len(tables)}.safetensors"  # A table's name never becomes a path.
-                rows = write_table(data / file, table.dim, _pieces(table))
-                folder.sync(data / file)
-                tables[name] = ExportedTable(file, table.dim, rows)
-            files = [
-                folder.File(name=path.name, bytes=path.stat().st_size, crc32=folder.crc32_of(path))
-                for path in sorted(data.iterdir())
-            ]
-            manifest = ExportManifest(id=save_id, saved_at=time.time(), tables=tables, files=files)
-            EXPORT.commit(root, manifest)
-        except OSError as error:
-            error.filename = error.filename or str(data)
-            raise folder.os_error(error) from None
-        finally:
-            if data.is_dir():
-                EXPORT.tidy(root)
+        weights = _weights(job, model := _find_model(job, model))
+        with signals.interruptible:  # This may take minutes, and it changes nothing in the job.
+            _write(root, model, weights)
     log.info("exported the model to %s", root)
+
+
+def _write(root: Path, model: nn.Module, weights: dict[str, Tensor]) -> None:
+    data = folder.data_folder(root, save_id := folder.new_id())
+    try:
+        EXPORT.prepare(root, save_id)
+        folder.write_durably(data / WEIGHTS, safetensors.torch.save(weights))
+        tables: dict[str, ExportedTable] = {}
+        for name, table in {m.name: m._table for m in table_modules(model)}.items():
+            file = f"table-{len(tables)}.safetensors"  # A table's name never becomes a path.
+            rows = write_table(data / file, table.dim, _pieces(table))
+            folder.sync(data / file)
+            tables[name] = ExportedTable(file, table.dim, rows)
+        files = [
+            folder.File(name=path.name, bytes=path.stat().st_size, crc32=folder.crc32_of(path))
+            for path in sorted(data.iterdir())
+        ]
+        manifest = ExportManifest(id=save_id, saved_at=time.time(), tables=tables, files=files)
+        EXPORT.commit(root, manifest)
+    except OSError as error:
+        error.filename = error.filename or str(data)
+        raise folder.os_error(error) from None
+    finally:
+        if data.is_dir():
+            EXPORT.tidy(root)
 
 
 def _find_model(job: Job, given: nn.Module | None) -> nn.Module:
