@@ -265,3 +265,17 @@ def test_a_handler_runs_and_saves_in_the_middle_of_an_export(
     assert is_exported == [False]
     assert saved_values(tmp_path / "preempted") == {1}
     assert (tmp_path / "exported" / "manifest.json").exists()
+
+
+def test_a_step_leaves_faulthandler_in_place_over_a_scripts_handler(processes):
+    script = f"""{COUNTER}
+import faulthandler
+step = counter()
+signal.signal(signal.SIGUSR1, lambda *_: print("handled"))
+faulthandler.register(signal.SIGUSR1, chain=True, all_threads=False)
+step()
+signal.raise_signal(signal.SIGUSR1)
+"""
+    output = processes.python("-c", script).finish()
+    assert "most recent call first" in output
+    assert "handled" in output

@@ -7,6 +7,7 @@ The contexts at the end of this file say which handlers may run, and they nest.
 
 import _signal  # type: ignore[import-not-found]  # `signal` wraps it in slow enum conversions.
 import contextlib
+import ctypes
 import functools
 import threading
 from collections.abc import Callable
@@ -18,6 +19,8 @@ _Handler = Callable[[int, FrameType | None], Any]
 _MAIN = threading.main_thread().ident  # It is read once, since a handler may run in that property.
 _NAMES = "SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM", "SIGXCPU"
 _NUMBERS = [getattr(_signal, name) for name in _NAMES]
+_sigaction = ctypes.PyDLL(None).sigaction
+_Action = ctypes.c_char * 256  # It has room for a `struct sigaction` on any system.
 
 _scopes: "list[_Scope]" = []  # The contexts that the main thread is in, with the innermost last.
 _replaced: list[tuple[int, _Handler, _Handler]] = []  # A signal, its handler, and our stand-in.
@@ -83,14 +86,26 @@ def _intercept() -> None:
     for number in _NUMBERS:
         if callable(handler := _signal.getsignal(number)):
             _replaced.append((number, handler, stand_in := functools.partial(_postpone, handler)))
-            _signal.signal(number, stand_in)
+            _set_handler(number, handler, stand_in)
 
 
 def _restore() -> None:
     while _replaced:
         number, handler, stand_in = _replaced.pop()
         if _signal.getsignal(number) is stand_in:  # The script may have set another meanwhile.
-            _signal.signal(number, handler)
+            _set_handler(number, handler, handler)
+
+
+def _set_handler(number: int, original: _Handler, handler: _Handler) -> None:
+    """Sets Python's handler, and keeps what the system calls first, such as `faulthandler`."""
+    if original is _signal.default_int_handler:  # Every script has it, so it gets the fast path.
+        _signal.signal(number, handler)
+        return
+    _sigaction(number, None, action := _Action())
+    try:
+        _signal.signal(number, handler)
+    finally:
+        _sigaction(number, action, None)
 
 
 # The script's own handlers, which may call fleetps, wait until the operation ends. Ctrl-C does not.
