@@ -82,6 +82,8 @@ class SparseEmbedding(_InJob):
         seed: Another seed gives other initial values.
     """
 
+    __module__ = "fleetps.worker.embedding"  # Users' pickles name it by this path.
+
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, input: Tensor) -> Tensor:
         table, unknown_as_zeros = self._source()
@@ -99,6 +101,8 @@ class SparseEmbeddingBag(_InJob):
     An empty bag gives zeros, and `padding_idx` does not count towards a mean. The other
     arguments are those of `SparseEmbedding`.
     """
+
+    __module__ = "fleetps.worker.embedding"  # Users' pickles name it by this path.
 
     def __init__(
         self,

@@ -39,3 +39,7 @@ def note_load(
                     "would go on training the old one. Load with assign=False."
                 )
             group.loaded.add(id(parameter))
+
+
+# Users' pickles of hooked modules name the hook by this path.
+note_load.__module__, note_load.__qualname__ = "fleetps.worker.loads", "_note"

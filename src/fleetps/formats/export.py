@@ -72,6 +72,8 @@ def write_table(path: Path, dim: int, pieces: Iterable[tuple[Ids, Floats]]) -> i
 
 
 class TableFile:
+    __module__ = "fleetps.serving.table_file"  # Users' pickles name it by this path.
+
     def __init__(self, path: Path, rows: int, dim: int) -> None:
         self.path, (header, ids_at, positions_at) = path, _layout(rows, dim)
         try:

@@ -29,6 +29,9 @@ class Unmatched(NamedTuple):
         return "\n".join(lines) or "  nothing is unmatched"
 
 
+Unmatched.__module__ = "fleetps.worker.matching"  # Users' pickles name it by this path.
+
+
 @dataclass
 class Matching:
     plan: LoadPlan = field(default_factory=LoadPlan)

@@ -14,6 +14,8 @@ _PADDLE_DEFAULT_PORT = 6174
 
 
 class Role(enum.IntEnum):
+    __module__ = "fleetps.cluster.roles"  # Users' pickles name it by this path.
+
     WORKER = 1
     SERVER = 2
 
@@ -47,6 +49,8 @@ class UserDefinedRoleMaker:
     ))
     """
 
+    __module__ = "fleetps.cluster.roles"  # Users' pickles name it by this path.
+
     def __init__(
         self,
         is_collective: bool = False,
@@ -63,7 +67,7 @@ class UserDefinedRoleMaker:
         env.in_range(worker_num, "worker_num", 1, MAX_WORKERS)
         peers = worker_num if role == Role.WORKER else len(servers)
         env.in_range(current_id, "current_id", 0, peers - 1)
-        self._rank = Rank(Role(role), current_id, worker_num, servers)
+        self._place = Rank(Role(role), current_id, worker_num, servers)  # Pickles hold this name.
 
 
 class PaddleCloudRoleMaker:
@@ -71,6 +75,8 @@ class PaddleCloudRoleMaker:
 
     fleet.init(fleet.PaddleCloudRoleMaker())
     """
+
+    __module__ = "fleetps.cluster.roles"  # Users' pickles name it by this path.
 
     def __init__(self, is_collective: bool = False) -> None:
         refuse_collective(is_collective)
@@ -102,7 +108,7 @@ def find_rank(role_maker: RoleMaker | None, servers: int | str | Iterable[str] |
             "fleet.UserDefinedRoleMaker or None."
         )
     if isinstance(role_maker, UserDefinedRoleMaker):
-        rank, source = role_maker._rank, "the role maker"
+        rank, source = role_maker._place, "the role maker"
     elif any(map(env.text, ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST"))):
         rank, source = _from_paddle_variables(), "Paddle's variables"
     else:

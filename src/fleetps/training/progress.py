@@ -14,6 +14,9 @@ class Staleness(NamedTuple):
     max: int = 0
 
 
+Staleness.__module__ = "fleetps.worker.progress"  # Users' pickles name it by this path.
+
+
 class Progress:
     def __init__(self, key: str, shard_count: int) -> None:
         self.key = key

@@ -1,1 +1,1 @@
-"""Earlier paths of the names that users' pickles hold. fleetps itself imports none of them."""
+"""Only the paths by which users' pickles name classes. The classes are defined elsewhere."""

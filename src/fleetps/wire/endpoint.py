@@ -1,0 +1,1 @@
+from fleetps.transport.endpoint import Endpoint as Endpoint
