@@ -140,6 +140,22 @@ def test_changed_rows_are_no_longer_recorded_for_a_geo_worker_that_left(has_fail
     assert {worker for by_worker in records for worker in by_worker} == {0}
 
 
+def test_a_lost_geo_worker_costs_pushes_nothing_and_gets_every_row_if_it_returns():
+    node, a, b = started("geo", "ab")
+    for worker in (a, b):
+        worker.send(m.TrackChanges("t"))
+    a.send(step(ids=[3]))
+    lose(node, "b")
+    tick(node, 0.5)
+    a.send(step(ids=[4]))
+    records = vars(node.shards[0].shard.trackers["t"]).values()
+    assert {worker for by_worker in records for worker in by_worker} == {0}
+    ids, rows = b.ask(m.Lookup(m.Pull(changes=[("t", 0)]))).changes["t"]
+    assert (ids.tolist(), rows.tolist()) == ([3, 4], a.ask(m.Scan("t", 0, 9)).rows.tolist())
+    a.send(step(ids=[5]))
+    assert b.ask(m.Lookup(m.Pull(changes=[("t", b.seq)]))).changes["t"][0].tolist() == [5]
+
+
 def test_a_worker_that_leaves_with_its_step_parked_is_sent_no_failure():
     """It would take one for a lost server, as it exits from a signal handler."""
     node, a, b = started("sync", "ab")

@@ -62,6 +62,9 @@ class Dispatcher:
     def tick(self, now: float) -> Outgoing:
         """Pings quiet workers, gives absent ones up, and ends overdue waits."""
         outgoing: Outgoing = [(peer, m.Ping()) for peer in self.membership.tick(now)]
+        for worker in self.membership.having(State.LOST) if self.shard.trackers else ():
+            for tracker in self.shard.trackers.values():
+                tracker.forget(worker)  # If it comes back, it is sent every row.
         outgoing += self._respond(self.checkpoints.tick(now)) + self.run_due(now)
         return outgoing + self._respond(self._waits.tick(now, self.registry.is_paused))
 

@@ -12,6 +12,9 @@ class ChangeTracker:
         self._sizes: dict[int, int] = {}
         self._sent: dict[int, tuple[int, Ids]] = {}  # The seq and the ids of the last reply.
 
+    def __contains__(self, worker: int) -> bool:
+        return worker in self._unseen
+
     def track(self, worker: int, unseen: Ids | None = None) -> None:
         self._unseen[worker] = [np.empty(0, np.int64) if unseen is None else unseen]
         self._sizes[worker] = 0

@@ -122,6 +122,8 @@ class Shard:
             out = caller.allocate(rows.ids.size * table.dim)
             reply.rows.append(table.read(rows.ids, rows.column, rows.unknown_as_zeros, out))
         for key, installed_seq in pull.changes:
+            if caller.worker not in self.trackers[key]:  # It was lost for a while.
+                self.track_changes(key, caller.worker, has_missed_some=True)
             ids = self.trackers[key].take(caller.worker, caller.seq, installed_seq)
             reply.changes[key] = ids, self.sparse[key].read(ids, 0, True)
         return reply
