@@ -21,7 +21,9 @@ class Session:
         self.queue: deque[Call[Any]] = deque()  # These have come, and have not run yet.
         # The responses that the worker may not have, each with whether its pull was left out.
         self.responses: dict[int, tuple[Response, bool]] = {}
-        self._unanswered: list[int] = []  # These two are from the latest probe.
+        # The worker's latest probe gave the seqs that it awaits from this shard, and the last seq
+        # that it has sent to any shard.
+        self._unanswered: list[int] = []
         self._last = 0
 
     @property

@@ -124,7 +124,7 @@ class ParkedRequests:
         return self._membership.awaited - {w for w, p in self.parked.items() if p.condition.blocks}
 
     def _session(self, worker: int) -> Session:
-        """That of the member's process, or an empty one if the member has none."""
+        """Returns the session of the worker's current process, or an empty one if it has none."""
         process = worker, self._membership.members[worker].incarnation
         session = self._sessions.get(worker)
         return session if session and session.process == process else Session(process)

@@ -26,10 +26,13 @@ class Pipeline:
         self._worker, self._plan, self._router = worker, plan, plan.router
         self.progress = Progress(plan.key, plan.router.shard_count)
         self.is_held = False  # Whether the shards may hold the last push for other workers.
-        self._pending: deque[tuple[Ticket[m.Pushed], bool]] = deque()  # With each's `is_update`.
-        self._on_demand = worker.reads.on_demand  # Its value at the last step.
+        # Each unanswered push comes with whether it is an update. A step that was dropped is none.
+        self._pending: deque[tuple[Ticket[m.Pushed], bool]] = deque()
+        # This many lookups had asked the servers for their rows by the time of the last step.
+        self._on_demand = worker.reads.on_demand
         self._overflows = 0
-        self._full: str | None = None  # A server's word that ids got no rows, until it is raised.
+        # A full server's message that new ids got no rows is kept here, until a step raises it.
+        self._full: str | None = None
 
     @property
     def unanswered_updates(self) -> int:
