@@ -8,8 +8,11 @@ from support import ROOT
 
 CSRC, NATIVE = ROOT / "src" / "fleetps" / "csrc", ROOT / "tests" / "native"
 CUDA_SUITES = ["cuda_sampler", "cuda_worker", "cuda_tables"]
+# The address build and its run take two minutes of one core, and a busy machine shares that core.
+LIMIT_S = 900
 
 
+@pytest.mark.timeout(LIMIT_S)
 @pytest.mark.parametrize(
     ("sanitizers", "suites"),
     [
@@ -20,7 +23,9 @@ CUDA_SUITES = ["cuda_sampler", "cuda_worker", "cuda_tables"]
 )
 def test_the_native_tests_pass_under(sanitizers, suites, tmp_path):
     def run(*command):
-        done = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=200)
+        done = subprocess.run(
+            command, cwd=tmp_path, capture_output=True, text=True, timeout=LIMIT_S
+        )
         assert done.returncode == 0, done.stderr[-8000:]
         return done.stdout
 
