@@ -50,6 +50,7 @@ __all__ = [
     "load_model",
     "metrics",
     "prefetch",
+    "refresh",
     "run_server",
     "save_inference_model",
     "save_persistables",
@@ -202,6 +203,17 @@ def barrier_worker() -> None:
     util.barrier()
 
 
+def refresh() -> None:
+    """Brings this worker's weights and `global_step` up to date, and waits for no other worker.
+
+    while training_goes_on():
+        fleet.refresh()
+        print(optimizer.global_step, evaluate(model))
+    """
+    if running := job.if_worker():
+        running.refresh()
+
+
 def distributed_optimizer(
     optimizer: Optimizer, strategy: DistributedStrategy | None = None
 ) -> _optimizer.DistributedOptimizer:
@@ -213,7 +225,8 @@ def distributed_optimizer(
 
     The first worker to get here sets the initial values, and the others adopt them. Stock
     embeddings with `sparse=True` begin to pull their rows. The same optimizer gives the same
-    wrapper, so the call may stand inside the loop.
+    wrapper, so the call may stand inside the loop. A fresh optimizer over the same parameters takes
+    over from the earlier one, once every running worker has made that call.
     """
     return _optimizer.wrap(optimizer, strategy)
 

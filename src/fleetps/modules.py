@@ -3,7 +3,6 @@
 import operator
 from typing import Any, Literal
 
-import torch
 from msgspec.structs import asdict
 from torch import Tensor
 
@@ -56,7 +55,7 @@ class _InJob(TableModule):
             self._use(state["_table"])
         else:
             self._attach()
-        self._table.is_copied = True
+        self._table.is_copied, self._copied_at = True, self._table.step()
 
 
 class SparseEmbedding(_InJob):
@@ -84,8 +83,11 @@ class SparseEmbedding(_InJob):
 
     __module__ = "fleetps.worker.embedding"  # Users' pickles name it by this path.
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @lookup.uncompiled
     def forward(self, input: Tensor) -> Tensor:
+        return lookup.through_jagged(input, self._embed)
+
+    def _embed(self, input: Tensor) -> Tensor:
         table, unknown_as_zeros = self._source()
         ids = as_ids(input, table.label)
         found = table.source.fetch(ids, unknown_as_zeros).without(ids, self._padding)
@@ -126,21 +128,15 @@ class SparseEmbeddingBag(_InJob):
         )  # fmt: skip
         self.mode, self.include_last_offset = mode, include_last_offset
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @lookup.uncompiled
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         table, unknown_as_zeros = self._source()
-        return lookup.embed_bags(
-            table,
-            as_ids(input, table.label),
-            offsets,
-            per_sample_weights,
-            mode=self.mode,
-            include_last_offset=self.include_last_offset,
-            padding=self._padding,
-            unknown_as_zeros=unknown_as_zeros,
-        )
+        options = self.mode, self.include_last_offset, self._padding
+        input, bags = lookup.Bags(offsets, per_sample_weights, *options).unnest(input)
+        ids = as_ids(input, table.label)
+        return lookup.embed_bags(table, table.source, ids, bags, unknown_as_zeros)
 
     def extra_repr(self) -> str:
         return f"{super().extra_repr()}, mode={self.mode!r}"

@@ -56,6 +56,7 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "on_nonfinite": (lambda v: v in ("raise", "skip"), "'raise' or 'skip'"),
     "timeout_s": (_is_duration, "a positive, finite number of seconds"),
     "wire_dtype": (lambda v: v in ("float32", "bfloat16"), "'float32' or 'bfloat16'"),
+    "remote_embeddings": (lambda v: v in ("sparse", "all"), "'sparse' or 'all'"),
     "k_steps": (lambda v: _is_count(v, 1), "an int from 1"),
 }
 
@@ -116,6 +117,8 @@ class DistributedStrategy:
         k_steps: Local steps between exchanges in geo mode.
         wire_dtype: "bfloat16" halves the bytes of steps and lookups, by rounding the gradients and
             values that they carry. The servers keep float32.
+        remote_embeddings: Which stock embeddings move to the servers: those with `sparse=True`, or
+            "all". The others are dense parameters, which travel whole at each step.
     """
 
     mode: Literal["async", "sync", "geo"] = "async"
@@ -126,6 +129,7 @@ class DistributedStrategy:
     timeout_s: float
     k_steps: int = 100
     wire_dtype: Literal["float32", "bfloat16"] = "float32"
+    remote_embeddings: Literal["sparse", "all"] = "sparse"
 
     def __init__(self, **fields: Any) -> None:
         for name, value in ({"timeout_s": default_timeout_s()} | fields).items():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from fleetps.protocol import messages as m
 from fleetps.protocol.placement import Placement
+from fleetps.protocol.specs import belongs_to
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,7 @@ class Transport(Protocol):
 class _Sent:
     packed: Any
     probes: int  # How many probes had gone when it was last sent.
-    setup: m.Request[Any] | None  # The request, if a restarted shard would need it again.
+    setup: m.Request[Any] | None  # The request, if it bears on what a restarted shard is told.
 
 
 class Channel:
@@ -59,7 +60,7 @@ class Channel:
         return self._transport.pack(self.server, envelope)
 
     def send(self, seq: int, request: m.Request[Any], packed: Any) -> None:
-        setup = request if isinstance(request, (m.Join, m.Setup)) else None
+        setup = request if isinstance(request, (m.Join, m.Setup, m.DropOptimizer)) else None
         self._unanswered[seq], self.last_seq = _Sent(packed, self._probes, setup), seq
         self._transport.send(self.server, packed)
 
@@ -87,6 +88,9 @@ class Channel:
             resume.progress |= reply.progress
             if isinstance(reply, m.Met):
                 resume.barriers_passed = reply.barriers_passed
+        if isinstance(setup, m.DropOptimizer):
+            resume.setup = [s for s in resume.setup if not belongs_to(s.key, setup.optimizer)]
+            resume.progress.pop(setup.optimizer, None)
         is_setup = isinstance(setup, (m.OpenTable, m.TrackChanges, m.Create))
         if is_setup and not isinstance(reply, m.Failure) and setup not in resume.setup:
             resume.setup.append(setup)  # type: ignore[arg-type]

@@ -53,6 +53,9 @@ class Router:
         """Every shard gets its part, even an empty one, so that all count the edit."""
         self.call(dict(enumerate(_split(request, counts))))  # type: ignore[type-var]
 
+    def renorm(self, request: m.RenormRows, counts: Sequence[int]) -> None:
+        self.call(dict(enumerate(replace(request, ids=ids) for ids in _cut(request.ids, counts))))
+
     def send_lookup(
         self, rows: Sequence[Routed[m.RowPull]], is_rounded: bool, may_bypass: bool = False
     ) -> Ticket[m.Pulled]:

@@ -8,8 +8,9 @@ import numpy as np
 from fleetps.coordinator.conditions import Replies, WaitCondition, Waiting, read_for_all
 from fleetps.coordinator.membership import Member, Membership
 from fleetps.errors import FleetError
-from fleetps.protocol.messages import Meet, Met, Progress
+from fleetps.protocol.messages import Meet, Met, Progress, Push
 from fleetps.protocol.specs import Numbers
+from fleetps.storage.mutations import ApplyPush
 from fleetps.storage.shard import Shard
 
 _REDUCTIONS = {"sum": np.add, "max": np.maximum, "min": np.minimum}
@@ -38,6 +39,7 @@ class Barrier(WaitCondition):
 
     def complete(self, waiting: Waiting, workers: Collection[int]) -> Replies:
         self.passed += 1
+        self._shard.apply(ApplyPush(Push()))  # This makes the deferred writes.
         for worker in workers:
             self._membership.members[worker].barriers_passed = self.passed
         requests: dict[int, Meet] = {w: waiting[w].request for w in sorted(waiting)}

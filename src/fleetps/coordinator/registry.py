@@ -8,8 +8,8 @@ from fleetps.coordinator.membership import Membership
 from fleetps.errors import InitializerReplacedError, ModelMismatchError, ServerUnavailableError
 from fleetps.protocol.limits import MAX_TABLES
 from fleetps.protocol.messages import Create, Declaration, Declare, Declared, Process, WorkerState
-from fleetps.protocol.specs import ParameterSpec, dense_sizes
-from fleetps.storage.mutations import AddDense, AddSparse
+from fleetps.protocol.specs import ParameterSpec, belongs_to, dense_sizes
+from fleetps.storage.mutations import AddDense, AddSparse, DropTable
 from fleetps.storage.shard import Shard
 
 _MODES = {"bounded": "async mode with max_staleness"}
@@ -50,6 +50,14 @@ class ModelRegistry:
                 "whose values it has therefore lost. Start the job again on fresh servers."
             )
         self.create(process, Create(request.key, request.declaration))
+
+    def drop(self, optimizer: str) -> None:
+        """Forgets an optimizer, with the groups that were added to it. It may be gone already."""
+        for key in [key for key in self.entries if belongs_to(key, optimizer)]:
+            parameters = self.entries.pop(key).parameters
+            for table, kind in {p.table: p.kind for p in parameters}.items():
+                self._shard.apply(DropTable(table, kind == "named"))
+            self.global_steps.pop(optimizer, None)
 
     def mark_ready(self, process: Process, key: str) -> None:
         self.entries[key].refuse_if_replaced(process)

@@ -20,7 +20,9 @@ namespace fleetps {
   X(lr, 0.1) X(weight_decay, 0.01) X(eps, 1e-3) X(momentum, 0.9) X(dampening, 0.3) X(alpha, 0.9) \
   X(beta1, 0.9) X(beta2, 0.99) X(lr_decay, 0.1) X(initial_accumulator_value, 0.1) X(l1, 0.05)    \
   X(l2, 0.1) X(beta, 1)
-#define FOR_EACH_FLAG(X) X(maximize) X(nesterov) X(centered) X(amsgrad) X(decoupled_weight_decay)
+// `is_dense` says that a sparse table's gradient has every row, so that it steps as a dense one.
+#define FOR_EACH_FLAG(X) \
+  X(maximize) X(nesterov) X(centered) X(amsgrad) X(decoupled_weight_decay) X(is_dense)
 
 enum class Rule {
 #define X(name) name,
@@ -136,7 +138,7 @@ struct Adam {
         shrink(s.decoupled_weight_decay ? 1 - s.lr * s.weight_decay : 1) {
     const double correction = std::sqrt(1 - std::pow(s.beta2, step));
     step_size = s.lr * correction / (1 - std::pow(s.beta1, step));
-    eps = sparse ? s.eps : s.eps * correction;
+    eps = sparse && !s.is_dense ? s.eps : s.eps * correction;
   }
 
   FLEETPS_PORTABLE void operator()(float& w, float g, State& state, bool) const {

@@ -96,6 +96,16 @@ class SparseTable {
     return {at < 0 ? std::nullopt : std::optional(ids[at]), placed.refused};
   }
 
+  // Leaves the weights, and has the optimizer start over on every row.
+  void reset_state() {
+    const int64_t floats = width() - dim(), piece = std::max<int64_t>(1, (1 << 18) / width());
+    const std::vector<float> zeros(piece * floats);
+    for (int64_t first = 0; floats > 0 && first < directory.end(); first += piece) {
+      rows_.write(directory.scan(first, first + piece), dim(), floats, zeros.data());
+    }
+    directory.restart();
+  }
+
   // All that there is to the rows of those numbers, for a checkpoint.
   void dump(const std::vector<uint32_t>& numbers, uint64_t* ids, Usage* usage, float* out) const {
     for (size_t i = 0; i < numbers.size(); ++i) {

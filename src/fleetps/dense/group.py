@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import logging
 import math
 from collections.abc import Callable, Sequence
 from typing import cast
@@ -19,6 +20,9 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.placement import DenseLayout, ShardId
 from fleetps.protocol.specs import Floats
 from fleetps.transport.codec import Joined
+from fleetps.util.torch_compat import is_saved_for_backward
+
+log = logging.getLogger(__name__)
 
 
 class DenseGroup:
@@ -40,6 +44,7 @@ class DenseGroup:
         self.key, self.group, self.parameters = key, group, parameters
         self.label, self._router = label, router
         self.sizes = [parameter.numel() for parameter in parameters]
+        self._has_densified = False
         self.all = b"\1" * len(parameters)
         self.loaded: set[int] = set()  # The `id`s of parameters to send whole. See `dense.loads`.
         shards = router.shard_count
@@ -60,6 +65,9 @@ class DenseGroup:
     def unflatten(self, flat: Tensor) -> list[Tensor]:
         return [t.view(s) for t, s in zip(flat.split(self.sizes), self._shapes, strict=True)]
 
+    def has_its_form(self) -> bool:
+        return [(p.dtype, p.device, p.shape) for p in self.parameters] == self._forms
+
     def check_form(self) -> None:
         for index, (p, form) in enumerate(zip(self.parameters, self._forms, strict=True)):
             if (p.dtype, p.device, p.shape) != form:
@@ -73,14 +81,19 @@ class DenseGroup:
         gradients = [parameter.grad for parameter in self.parameters]
         for index, gradient in enumerate(gradients):
             if gradient is not None and gradient.layout is not torch.strided:
-                raise FleetError(
-                    f"{self.label(index)} has a sparse gradient, but is not the weight of an "
-                    "nn.Embedding or nn.EmbeddingBag with sparse=True. Look it up through such a "
-                    "module, built before distributed_optimizer and not hidden by gc.freeze(), "
-                    "or pass sparse=False."
-                )
+                gradients[index] = self._densified(index, gradient)
         flags = bytes(gradient is not None for gradient in gradients)
         return flags, [gradient for gradient in gradients if gradient is not None]
+
+    def _densified(self, index: int, gradient: Tensor) -> Tensor:
+        if not self._has_densified:
+            self._has_densified = True
+            log.warning(
+                "%s has a sparse gradient, but travels whole at each step as a dense parameter. As "
+                "the weight of an nn.Embedding or nn.EmbeddingBag with sparse=True, not hidden by "
+                "gc.freeze(), only a batch's rows would.", self.label(index),
+            )  # fmt: skip
+        return gradient.to_dense()
 
     def find_nonfinite(self, flags: bytes, flat: Tensor) -> str | None:
         """Gives text such as "'fc.weight' has nan at [3, 17]"."""
@@ -102,6 +115,10 @@ class DenseGroup:
         if self._gpu and self.key in replies[0].dense:
             parts = [reply.dense[self.key][1] for reply in replies]
             self._coming = replies[0], transfer.start_join(parts, self._gpu)
+
+    def is_in_a_graph(self) -> bool:
+        """Whether a backward pass may still need the values that the parameters have now."""
+        return any(map(is_saved_for_backward, self.parameters))
 
     def install(self, replies: Sequence[m.Pulled]) -> None:
         """Sets the parameters to the values in the servers' replies."""

@@ -1,13 +1,13 @@
-"""A sparse table's gradient, kept where `clip_grad_norm_` and `GradScaler` look for it.
+"""Sums the gradients of a table's lookups, without autograd ever holding a tensor of them.
 
-Both see only dense `.grad`s of parameters. So a table has a placeholder parameter, whose `.grad`
-is the `[distinct ids, dim]` sum over the step's lookups. A lookup's backward leaves its part here
-and gives autograd nothing. Autograd still visits the placeholder, once, after the last lookup, and
-that is when the parts are summed. `torch.autograd.grad` does not visit it, and so changes nothing.
+A lookup's backward leaves its part here and gives autograd nothing. Autograd still visits the
+table's placeholder parameter, once, after the last lookup, and that is when the parts are summed.
+`fleetps.embedding.placeholder` shows the sum as the parameter's `.grad`.
 
 Ids and positions are on the host. The sum is on the placeholder's device, and always float32.
 """
 
+import logging
 import threading
 import weakref
 from collections.abc import Callable
@@ -20,9 +20,13 @@ from torch.utils.hooks import RemovableHandle
 
 from fleetps import ops
 from fleetps.embedding.source import RoutedIds, RowSource
+from fleetps.embedding.sums import GradientTensor, RowSums, as_sparse, as_sums
 from fleetps.errors import FleetError
 from fleetps.ops import transfer
-from fleetps.util.torch_compat import backward_id, call_after_backward, sparse_rows, version_of
+from fleetps.util import torch_compat
+from fleetps.util.torch_compat import backward_id, call_after_backward, without_subclasses
+
+log = logging.getLogger(__name__)
 
 
 class Part(NamedTuple):
@@ -36,16 +40,24 @@ class Part(NamedTuple):
     uploaded: Tensor | None = None  # `positions`, if the forward pass left them on a GPU.
 
 
-def _whole(ids: Tensor, values: Tensor) -> Part:
+class Taken(NamedTuple):
+    """A table's gradient as a step pushes it."""
+
+    routed: RoutedIds
+    sums: Tensor
+    is_dense: bool = False  # The loss read the whole weight, so every row takes part.
+
+
+def _rows_part(ids: Tensor, values: Tensor) -> Part:
     def add(sums: Tensor, at: Tensor) -> None:
         ops.add_gathered_(sums, values.to(sums), at)
 
     return Part(ids, torch.arange(len(ids), dtype=torch.int32, device="cpu"), None, add)
 
 
-def _sparse(gradient: Tensor) -> Part:
-    ids, values = sparse_rows(gradient)
-    return _whole(transfer.to_host(ids), values)
+def _sparse_part(gradient: Tensor) -> Part:
+    ids, values = torch_compat.sparse_rows(gradient.detach())
+    return _rows_part(transfer.to_host(ids), values)
 
 
 class _Pass(dict["RowGradient", list[Part]]):
@@ -61,16 +73,70 @@ _NO_PASS = _Pass()
 _adding_a_pass = threading.RLock()
 
 
+class CostWarning:
+    """Says once for a table that the script has it take a slow way."""
+
+    def __init__(self, label: str) -> None:
+        self._label, self._has_warned = label, False
+
+    def __call__(self, cause: str, advice: str = "") -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            advice = advice or "Norms, scaling and clipping need only the rows of the step."
+            log.warning("%s is slower than it could be: %s. %s", self._label, cause, advice)
+
+
 class RowGradient:
-    def __init__(self, placeholder: nn.Parameter, label: str, source: RowSource) -> None:
+    def __init__(
+        self,
+        placeholder: nn.Parameter,
+        label: str,
+        source: RowSource,
+        size: int | None = None,
+        is_sparse: bool = True,
+    ) -> None:
+        """A stock table has a `size`, and says whether torch's gradient of it `is_sparse`."""
         self._placeholder, self._label, self._source = placeholder, label, source
-        # A loss from before the rewrite gives torch's sparse gradients, until the first step.
-        self._accepts_sparse = False
+        self._size, self._is_sparse = size, is_sparse
+        self.warn_of_cost = CostWarning(label)
         self._hook: tuple[Node, RemovableHandle] | None = None
-        self._sums: Tensor | None = None
-        self._routed = RoutedIds(torch.empty(0, dtype=torch.int64, device="cpu"), [])
-        self._version = 0
+        self._sum: RowSums | Tensor | None = None  # A tensor is a dense gradient.
+        self._shown: GradientTensor | None = None
+        self.pushed: Tensor | None = None  # It is shown as `.grad` to the hooks after a step.
+        self._every_id: RoutedIds | None = None
         self._lock = threading.RLock()  # Threads may run backward passes while another steps.
+
+    @property
+    def exists(self) -> bool:
+        return self._sum is not None
+
+    def get(self) -> Tensor | None:
+        """Returns the parameter's `.grad`."""
+        sums, shown = self._sum, self._shown
+        if not isinstance(sums, RowSums):
+            return self.pushed if sums is None else sums
+        if shown is None or shown.sums is not sums or shown.shape != sums.shape:
+            sums.is_whole |= len(sums.values) == self._size  # The shape cannot show the order.
+            self._shown = shown = GradientTensor(sums)
+        return shown
+
+    def set(self, given: Tensor | None) -> None:
+        with self._lock, without_subclasses():
+            if given is None:
+                self._sum = self._shown = None
+            elif isinstance(given, GradientTensor):
+                self._sum = given.sums
+            elif given.shape != self._placeholder.shape:
+                held = self._sum if isinstance(self._sum, RowSums) else self._summed([])
+                self._sum = as_sums(given, held)
+            elif self._size is None:
+                self._sum = self._summed([])
+            elif given.is_sparse:
+                self._sum = self._summed([_sparse_part(given)])
+            elif self._is_sparse and isinstance(self._sum, RowSums):
+                self._sum = as_sums(given, self._sum)
+            else:
+                self._sum = given.detach()
 
     def watch(self, node: Node | None) -> None:
         """Hooks the placeholder's node, which lives only while it is held. A cast replaces it."""
@@ -78,102 +144,112 @@ class RowGradient:
             owner = weakref.proxy(self)  # A cycle through a C++ node would never be collected.
             self._hook = node, node.register_prehook(lambda gradients: owner._visit(gradients[0]))
 
-    def unwatch(self) -> None:
+    def watch_parameter(self) -> None:
+        """Also takes the gradients of operations that read a stock table's weight itself."""
+        if self._placeholder.requires_grad and not torch.is_inference_mode_enabled():
+            self.watch(get_gradient_edge(self._placeholder).node)
+
+    def release(self) -> Tensor | None:
+        """Leaves the gradient to autograd from now on. Returns it as torch would have it."""
         if self._hook:
             self._hook[1].remove()
-        self._hook = self._placeholder.grad = None
+        held, self._hook, self._sum, self._shown = self._sum, None, None, None
+        return self._for_torch(held) if isinstance(held, RowSums) else held
 
-    def stash(self, part: Part) -> None:
-        """Keeps a lookup's part until autograd visits the placeholder, or the pass ends."""
-        with _adding_a_pass:
-            if (parts := _passes.get(backward_id())) is None:
-                parts = _passes[backward_id()] = _Pass()
-                call_after_backward(parts)
-        parts.setdefault(self, []).append(part)
+    def deliver(self, part: Part, rows: Tensor | None = None) -> Tensor | None:
+        """Takes a lookup's part. Returns a tensor for autograd only if a script will look at it.
 
-    def take(self, clears: bool) -> tuple[RoutedIds, Tensor] | None:
+        `rows` has the gradient at each of the part's positions, if the lookup is not pooled.
+        """
+        if self._hook and not torch_compat.is_gradient_observed(self._placeholder, self._hook[0]):
+            with _adding_a_pass:
+                if (parts := _passes.get(backward_id())) is None:
+                    parts = _passes[backward_id()] = _Pass()
+                    call_after_backward(parts)
+            parts.setdefault(self, []).append(part)
+            return None
+        if self._size is None:
+            raise FleetError(
+                f"autograd.grad asks for the gradient of {self._label}, which is no tensor of its "
+                "parameter's shape. Leave that parameter out, or ask for the gradient of the "
+                "looked-up rows."
+            )
+        with without_subclasses():
+            if not torch.is_grad_enabled():
+                return self._for_torch(self._summed([part]))
+            if rows is None:
+                raise FleetError(
+                    f"a bag of {self._label} has no second derivative. Leave out create_graph, or "
+                    "look the rows up unpooled and sum them yourself."
+                )
+            return self._differentiable(part, rows)
+
+    def take(self, clears: bool) -> Taken | None:
         """Returns the gradient for a step to push, if the table has one.
 
         If it `clears`, what another thread's backward adds afterwards is left for the next step.
-        A sum on a GPU is not waited for: bring it to the host, and pass it to `unless_cleared`.
         """
         with self._lock:
-            gradient = self._placeholder.grad
-            if gradient is not None and not self._is_ready(gradient):
-                self._publish(self._held())
-            self._accepts_sparse = False
+            held = self._sum
             if clears:
-                self._placeholder.grad = None
-            return None if gradient is None or self._sums is None else (self._routed, self._sums)
-
-    def unless_cleared(self, routed: RoutedIds, sums: Tensor) -> tuple[RoutedIds, Tensor]:
-        if self._is_current(sums):
-            return routed, sums
-        return RoutedIds(routed.ids[:0], [0] * len(routed.counts)), sums[:0]
-
-    def absorb(self) -> None:
-        """Takes over the sparse gradients, computed or still to come, of earlier lookups."""
-        self._accepts_sparse, weight = True, self._placeholder
-        if weight.grad is not None:
-            self._publish(self._held())
-        if weight.requires_grad:
-            self.watch(get_gradient_edge(weight).node)
+                self._sum = self._shown = None
+        if held is None:
+            return None
+        if isinstance(held, RowSums):
+            routed, rows = held.gather()
+            return Taken(routed, rows.float().contiguous())
+        if self._every_id is None:
+            unique = ops.Unique(torch.arange(len(held), device="cpu"), self._source.shard_count)
+            self._every_id = RoutedIds(unique.ids, unique.counts)
+        self.warn_of_cost(
+            "its gradient is dense, as when the loss reads its .weight, so each step sends the "
+            "whole table",
+            "Look up only the rows that the loss needs, or keep it a dense parameter.",
+        )
+        ids = transfer.to_device(self._every_id.ids, held.device)
+        return Taken(self._every_id, held.float().index_select(0, ids), is_dense=True)
 
     def _visit(self, gradient: Tensor | None) -> tuple[None]:
-        parts = _passes.get(backward_id(), _NO_PASS).pop(self, [])
-        if gradient is not None:
-            parts.append(self._foreign(gradient.detach()))
-        if parts:
+        parts, placeholder = _passes.get(backward_id(), _NO_PASS).pop(self, []), self._placeholder
+        with without_subclasses():
+            if gradient is not None and self._size is None:
+                raise FleetError(
+                    f"the loss reads the parameter of {self._label}, which is empty: the rows live "
+                    "on the servers. Use weight_decay, or penalise the looked-up rows."
+                )
+            if not (placeholder.requires_grad and (parts or gradient is not None)):
+                return (None,)
+            if gradient is not None and gradient.is_sparse:
+                parts, gradient = [*parts, _sparse_part(gradient)], None
             with self._lock:
-                self._publish(self._held() + parts)
+                self._accumulate(parts, gradient)
+            hooks = torch_compat.accumulation_hooks(placeholder)
+        for hook in hooks:  # Autograd calls them only for a gradient that it has stored itself.
+            hook(placeholder)
         return (None,)
 
-    def _foreign(self, gradient: Tensor) -> Part:
-        if gradient.is_sparse and self._accepts_sparse:
-            return _sparse(gradient)
-        if gradient.is_sparse:
-            raise FleetError(
-                f"{self._label} got a sparse gradient from a lookup that read the local copy "
-                "of its rows: F.embedding on the weight, or a loss from before wrapping that came "
-                "after the first step. Call the module, after distributed_optimizer."
-            )
-        raise FleetError(
-            f"{self._label} got a dense gradient. Its rows live on the servers, so the loss "
-            "cannot read the parameter itself, as a tied output layer or an L2 term does. Use "
-            "weight_decay, or train a dense nn.Embedding(sparse=False)."
-        )
+    def _accumulate(self, parts: list[Part], dense: Tensor | None) -> None:
+        held = self._sum
+        if isinstance(held, RowSums):
+            routed, rows = held.gather()
+            parts, held = [_rows_part(routed.ids, rows), *parts], None
+        if dense is None and held is None:
+            self._sum = self._summed(parts)
+            return
+        total = self._placeholder.new_zeros(self._placeholder.shape, dtype=torch.float32)
+        for addend in (held, dense):
+            if addend is not None:
+                total.add_(addend.detach())
+        sums = self._summed(parts)
+        self._sum = total.index_add_(0, sums.device_ids(), sums.values)
 
-    def _is_ours(self, gradient: Tensor) -> bool:
-        return gradient is self._sums
-
-    def _is_ready(self, gradient: Tensor) -> bool:
-        if not (self._is_ours(gradient) and gradient.dtype is torch.float32):
-            return False
-        return not gradient.is_cpu or self._is_current(gradient)
-
-    def _is_current(self, sums: Tensor) -> bool:
-        """It is False once `zero_grad(set_to_none=False)` has cleared the sums of past ids."""
-        if sums.shape[0] != self._routed.ids.shape[0]:
-            raise FleetError(f"the .grad of {self._label} was resized. Change it in place.")
-        is_untouched = self._sums is not None and version_of(self._sums) == self._version
-        return is_untouched or bool((sums.is_cpu and sums[:1].any()) or sums.any())
-
-    def _held(self) -> list[Part]:
-        """What earlier backward passes have accumulated."""
-        gradient = self._placeholder.grad
-        if gradient is None:
-            return []
-        if not self._is_ours(gradient):
-            return [self._foreign(gradient)]
-        return [_whole(self._routed.ids, gradient)] if self._is_current(gradient) else []
-
-    def _publish(self, parts: list[Part]) -> None:
+    def _summed(self, parts: list[Part]) -> RowSums:
         if len(parts) == 1 and parts[0].counts is not None:
             routed, places = RoutedIds(parts[0].ids, parts[0].counts), [parts[0].positions]
         else:
             routed, places = self._merge(parts)
-        placeholder = self._placeholder
-        sums = placeholder.new_zeros((routed.ids.shape[0], self._source.dim), dtype=torch.float32)
+        shape = routed.ids.shape[0], self._source.dim
+        sums = self._placeholder.new_zeros(shape, dtype=torch.float32)
         for part, positions in zip(parts, places, strict=True):
             if part.on_gpu:
                 part.on_gpu.take()
@@ -182,10 +258,8 @@ class RowGradient:
             elif not sums.is_cpu:
                 positions = transfer.to_device(positions, sums.device)
             part.add(sums, positions)
-        # torch checks a gradient's shape and dtype when `.grad` is set, but not when `.data` is.
-        placeholder.grad = self._sums = placeholder.new_empty_strided(placeholder.shape, (0, 0))
-        self._sums.data = sums
-        self._routed, self._version = routed, version_of(self._sums)
+        is_whole = not self._is_sparse
+        return RowSums(self._label, self._size, routed, sums, is_whole, self.warn_of_cost)
 
     def _merge(self, parts: list[Part]) -> tuple[RoutedIds, list[Tensor]]:
         """The ids that the parts touch, and each part's positions among them."""
@@ -194,10 +268,24 @@ class RowGradient:
             part.ids.index_select(0, part.positions.masked_select(mask))
             for part, mask in zip(parts, masks, strict=True)
         ]
-        everything = torch.cat([self._routed.ids[:0], *touched])
+        everything = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *touched])
         unique = ops.Unique(everything, self._source.shard_count)
         places = unique.positions.split([len(ids) for ids in touched]) if parts else ()
         return RoutedIds(unique.ids, unique.counts), [
             part.positions.masked_scatter(mask, place)
             for part, mask, place in zip(parts, masks, places, strict=True)
         ]
+
+    def _for_torch(self, sums: RowSums) -> Tensor:
+        gradient = as_sparse(sums) if self._is_sparse else sums.whole()
+        return gradient.to(self._placeholder.dtype)
+
+    def _differentiable(self, part: Part, rows: Tensor) -> Tensor:
+        positions, weight = part.positions.reshape(-1), self._placeholder
+        trained = (positions >= 0).nonzero()[:, 0]
+        ids = transfer.to_device(part.ids[positions[trained].long()], rows.device)
+        rows = rows.reshape(len(positions), -1)[transfer.to_device(trained, rows.device)]
+        if self._is_sparse:
+            rows = rows.to(weight.dtype)
+            return torch.sparse_coo_tensor(ids[None], rows, weight.shape, check_invariants=False)
+        return rows.new_zeros(weight.shape).index_add(0, ids, rows).to(weight.dtype)

@@ -1,16 +1,58 @@
 """Embedding and bag lookups over fetched rows, as autograd functions."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
 
 from fleetps import ops
 from fleetps.embedding.gradient import Part
-from fleetps.embedding.source import Found
+from fleetps.embedding.source import Found, RowSource
 from fleetps.embedding.table import Table
 from fleetps.errors import FleetError
 from fleetps.ops import transfer
+from fleetps.util.torch_compat import jagged_like
+
+_Forward = TypeVar("_Forward", bound=Callable[..., Any])
+
+
+class Bags(NamedTuple):
+    """The arguments of `nn.EmbeddingBag` that say how ids are pooled."""
+
+    offsets: Tensor | None
+    weights: Tensor | None
+    mode: str
+    include_last_offset: bool
+    padding: int | None
+
+    def unnest(self, ids: Tensor) -> tuple[Tensor, "Bags"]:
+        """Jagged ids bring their own offsets. Any others are returned as they are."""
+        if not _is_jagged(ids) or ids.dim() != 2 or cast(Any, ids).lengths() is not None:
+            return ids, self
+        weights = self.weights
+        weights = weights.values() if weights is not None and _is_jagged(weights) else weights
+        offsets = cast(Any, ids).offsets()
+        return ids.values(), self._replace(
+            offsets=offsets, weights=weights, include_last_offset=True
+        )
+
+
+def uncompiled(forward: _Forward) -> _Forward:
+    """`torch.compile` breaks its graph around a lookup. Where it may not, it gives this reason."""
+    reason = "a fleetps table pulls its rows from the servers. Leave its lookups out of the graph"
+    return cast(_Forward, torch.compiler.disable(forward, reason=reason))
+
+
+def through_jagged(ids: Tensor, look_up: Callable[..., Tensor], *arguments: Any) -> Tensor:
+    """Returns `look_up(ids, *arguments)`, and jagged rows for jagged ids."""
+    if not _is_jagged(ids):
+        return look_up(ids, *arguments)
+    return jagged_like(ids, look_up(ids.values(), *arguments))
+
+
+def _is_jagged(ids: object) -> bool:
+    return type(ids) is not Tensor and isinstance(ids, Tensor) and ids.layout is torch.jagged
 
 
 def embed(table: Table, read: Found, trained: Found) -> Tensor:
@@ -19,17 +61,9 @@ def embed(table: Table, read: Found, trained: Found) -> Tensor:
 
 
 def embed_bags(
-    table: Table,
-    ids: Tensor,
-    offsets: Tensor | None,
-    weights: Tensor | None,
-    *,
-    mode: str,
-    include_last_offset: bool,
-    padding: int | None,
-    unknown_as_zeros: bool,
+    table: Table, source: RowSource, ids: Tensor, bags: Bags, unknown_as_zeros: bool
 ) -> Tensor:
-    """Takes its arguments as `nn.EmbeddingBag` does."""
+    offsets, weights, mode, include_last_offset, padding = bags
     if weights is not None and (mode != "sum" or weights.shape != ids.shape):
         raise ValueError(
             f"per_sample_weights for {table.label} need mode='sum' and the ids' shape "
@@ -40,7 +74,7 @@ def embed_bags(
     ids = ids.reshape(-1)[:used]
     if weights is not None:
         weights = _beside(table.placeholder, weights.reshape(-1)[:used].float())
-    found = table.source.fetch(ids, unknown_as_zeros).without(ids, padding)
+    found = source.fetch(ids, unknown_as_zeros).without(ids, padding)
     pooled = _Pool.apply(table.placeholder, weights, table, found, bounds, mode == "mean")
     return _watched(table, pooled)
 
@@ -110,16 +144,16 @@ class _Gather(torch.autograd.Function):
         return ops.gather(rows, positions)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, ...]:
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ids, positions, uploaded = ctx.saved_tensors
-        gradient = gradient.detach() if gradient.requires_grad else gradient
+        given, gradient = gradient, gradient.detach() if gradient.requires_grad else gradient
 
         def add(sums: Tensor, at: Tensor) -> None:
             ops.add_gathered_(sums, gradient, at)
 
         on_gpu = _across_streams(gradient, uploaded)
-        ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, on_gpu, uploaded))
-        return None, None, None, None
+        part = Part(ids, positions, ctx.counts, add, on_gpu, uploaded)
+        return ctx.table.gradient.deliver(part, given), None, None, None
 
 
 class _Pool(torch.autograd.Function):
@@ -144,14 +178,15 @@ class _Pool(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ids, positions, uploaded, bounds, weights, rows = ctx.saved_tensors
-        mean, of_weights, gradient = ctx.mean, None, gradient.detach()
+        mean, of_table, of_weights, gradient = ctx.mean, None, None, gradient.detach()
 
         def add(sums: Tensor, at: Tensor) -> None:
             ops.add_pooled_(sums, gradient, at, bounds, weights, mean)
 
         if ctx.needs_input_grad[0]:
             on_gpu = _across_streams(gradient, uploaded, bounds, weights)
-            ctx.table.gradient.stash(Part(ids, positions, ctx.counts, add, on_gpu, uploaded))
+            part = Part(ids, positions, ctx.counts, add, on_gpu, uploaded)
+            of_table = ctx.table.gradient.deliver(part)
         if ctx.needs_input_grad[1]:
             if torch.is_grad_enabled():
                 raise FleetError(
@@ -161,4 +196,4 @@ class _Pool(torch.autograd.Function):
             of_members = gradient.repeat_interleave(bounds.diff(), 0, output_size=len(positions))
             members = ops.gather(rows, positions if uploaded is None else uploaded)
             of_weights = (members * of_members).sum(1)
-        return None, of_weights, None, None, None, None
+        return of_table, of_weights, None, None, None, None

@@ -1,7 +1,8 @@
 """The base of the modules whose tables have a name, wherever their rows come from."""
 
+import logging
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
@@ -9,7 +10,11 @@ from torch import Tensor, nn
 from fleetps import ops
 from fleetps.embedding.table import Table, as_ids, name_id
 from fleetps.errors import ConfigurationError, FleetError
-from fleetps.util.torch_compat import own_parameters
+from fleetps.util.torch_compat import is_transforming, own_parameters, version_of
+
+log = logging.getLogger(__name__)
+
+_STEP = "fleetps_step"  # A `state_dict()` has it in its metadata, to say when it was taken.
 
 
 class TableModule(nn.Module):
@@ -17,26 +22,71 @@ class TableModule(nn.Module):
     embedding_dim: int
     padding_idx: int | None
 
+    # A copy of a module has the table's step at the time of copying, unless it is trained itself.
+    _copied_at: int | None = None
+
     def _use(self, table: Table) -> None:
         self._table, self.placeholder = table, table.placeholder
 
+    def note_trained(self) -> None:
+        self._copied_at = None
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        getattr(destination, "_metadata", {}).get(prefix[:-1], {})[_STEP] = self._table.step()
+
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        table, (state, prefix, metadata) = self._table, args[:3]
         super()._load_from_state_dict(*args, **kwargs)
-        self.placeholder = self._table.placeholder  # `assign=True` would have replaced it.
+        self.placeholder = table.placeholder  # `assign=True` would have replaced it.
+        table.version = version_of(table.placeholder)
+        if prefix + "placeholder" not in state:
+            return
+        if table.step() not in (0, metadata.get(_STEP)):
+            self._warn_of_mix("load_state_dict() brought back")
+        elif self._copied_at is not None:
+            self._copied_at = table.step()
+
+    def _warn_of_mix(self, cause: str) -> None:
+        if cause not in self._table.warnings:
+            self._table.warnings.add(cause)
+            log.warning(
+                "%s dense weights of another time, but %s has only its latest rows, which no copy "
+                "of a model holds. To keep a whole model and return to it, use "
+                "fleet.save_persistables() and fleet.load_model().", cause, self._table.label,
+            )  # fmt: skip
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise self._transform_error()
+
+    def _transform_error(self) -> FleetError:
+        return FleetError(
+            f"{self._table.label} has its rows on the servers, so it cannot run under torch.func, "
+            "torch.export or TorchScript. Look the rows up first, and transform the rest of the "
+            "model. fleet.save_inference_model() exports all of it."
+        )
 
     def _source(self) -> tuple[Table, bool]:
         """Returns the table, and whether an unknown id reads as zeros."""
-        placeholder = self._table.placeholder
-        if (
-            own_parameters(self)["placeholder"] is not placeholder
-            or placeholder.dtype not in ops.FLOATS
-        ):
+        table, placeholder = self._table, self._table.placeholder
+        if (held := own_parameters(self)["placeholder"]) is not placeholder and held is not None:
+            if (held.dtype, held.device) == (placeholder.dtype, placeholder.device):
+                raise self._transform_error()  # Only a cast or a move replaces it otherwise.
+        elif is_transforming() or torch.jit.is_tracing():
+            raise self._transform_error()
+        if table.version != (version := version_of(placeholder)):
+            table.version = version
+            if table.step():
+                self._warn_of_mix("averaging or overwriting the parameters gave")
+        if self._copied_at is not None and self._copied_at != table.step():
+            self._warn_of_mix("a copy of the model has")
+        if held is not placeholder or placeholder.dtype not in ops.FLOATS:
             raise ConfigurationError(
                 f"the module of {self._table.label} was moved or cast to {self.placeholder.dtype} "
                 f"on {self.placeholder.device}. Keep it float32, float16 or bfloat16, on the CPU "
                 "or CUDA."
             )
-        return self._table, not self.training
+        return table, not self.training
 
     @property
     def _padding(self) -> int | None:

@@ -5,33 +5,26 @@ subclass's own `forward`, its hooks and `isinstance` all keep working.
 """
 
 import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
-from fleetps.embedding import lookup
+from fleetps.embedding import lookup, weight
 from fleetps.embedding.stock import StockTable
-from fleetps.embedding.table import Table, as_ids
-from fleetps.errors import ConfigurationError, FleetError
-from fleetps.util.torch_compat import own_parameters, reduce_as, version_of
+from fleetps.embedding.table import Table
+from fleetps.errors import FleetError
+from fleetps.util.torch_compat import own_parameters, reduce_as, version_of, without_subclasses
 
 Stock = nn.Embedding | nn.EmbeddingBag
 
 
-def check_rewritable(module: Stock, label: str) -> None:
-    for is_set, option, advice in (
-        (module.max_norm is not None, "max_norm", "Normalise the looked-up rows instead"),
-        (module.scale_grad_by_freq, "scale_grad_by_freq", "Leave it out"),
-        (getattr(module, "mode", None) == "max", "mode='max'", "Use 'sum' or 'mean'"),
-        (module.weight.dim() != 2, "a weight that is no matrix", "Reshape it"),
-    ):
-        if is_set:
-            raise ConfigurationError(
-                f"the sparse embedding of {label} has {option}, which the servers cannot apply. "
-                f"{advice}, or build it with sparse=False. The model is unchanged."
-            )
+def unsupported_option(module: Stock) -> tuple[str, str] | None:
+    """Names an option that needs a dense gradient in torch too, and says what to do about it."""
+    if module.scale_grad_by_freq:
+        return "scale_grad_by_freq", "Leave it out"
+    if getattr(module, "mode", None) == "max":
+        return "mode='max'", "Use 'sum' or 'mean'"
+    return None if module.weight.dim() == 2 else ("a weight that is no matrix", "Reshape it")
 
 
 def rewrite(module: Stock, table: StockTable) -> None:
@@ -58,77 +51,66 @@ class Rewritten(nn.Module):
 
     def _source(self) -> tuple[Table, bool]:
         """Returns the table, and whether an unknown id reads as zeros. Here none is unknown."""
-        table = self._fleetps_table
-        if own_parameters(self).get("weight") is not table.placeholder:
-            raise FleetError(
-                f"{table.label} was replaced after distributed_optimizer, so the servers no longer "
-                "train this module. Copy values into it with load_state_dict(assign=False)."
-            )
-        table.check_unedited()
-        return table, False
+        return self._fleetps_table, False
 
-    def _ids(self, input: Tensor, stock_forward: Callable[[Tensor], Tensor]) -> Tensor:
-        self._source()
+    def _pulls_rows(self) -> bool:
+        """False while another tensor stands in for the weight, as under `functional_call`."""
         table = self._fleetps_table
-        ids = as_ids(input, table.label)
-        low, high = map(int, ids.aminmax()) if ids.numel() else (0, -1)
-        if low < 0 or high >= table.size:
-            detail = (
-                f"id {low if low < 0 else high} is outside the {table.size} rows of {table.label}"
+        is_own = own_parameters(self).get("weight") is table.placeholder
+        return is_own and weight.is_plain_call(table)
+
+    def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
+        if name == "weight" and param is not (table := self._fleetps_table).placeholder:
+            raise FleetError(
+                f"{table.label} cannot be replaced after distributed_optimizer, since the servers "
+                "would go on training the old one. Copy values into it, as "
+                "load_state_dict(assign=False) does."
             )
-            try:
-                if input.is_cpu and table.placeholder.is_cpu:  # A GPU would assert, and be lost.
-                    stock_forward(ids)
-            except (IndexError, RuntimeError) as error:  # Which one depends on the module.
-                raise type(error)(f"{error}: {detail}") from None
-            raise IndexError(detail)
-        return ids
+        super().register_parameter(name, param)
 
     def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._fleetps_table.refresh()
+        self._fleetps_table.verify()
         super()._save_to_state_dict(*args, **kwargs)
 
-    def _load_from_state_dict(
-        self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any
-    ) -> None:
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        """A load sets every row at once, even one whose value this worker has already."""
         table = self._fleetps_table
-        version = version_of(table.placeholder)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        if version_of(table.placeholder) != version:
-            table.upload()
-        self._source()
+        if isinstance(given := args[0].get(args[1] + "weight"), Tensor):
+            given.detach()  # If that is a view of a table, this refreshes it.
+        with without_subclasses():
+            version = version_of(table.placeholder)
+            super()._load_from_state_dict(*args, **kwargs)
+            if version_of(table.placeholder) != version:
+                table.upload()
+
+    def __prepare_scriptable__(self) -> NoReturn:
+        raise weight.tracing_error(self._fleetps_table.label)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         """A copy, by deepcopy or pickle, is a stock module with the trained rows."""
-        self._fleetps_table.refresh()
         state = {k: v for k, v in self.__getstate__().items() if not k.startswith("_fleetps_")}
         return reduce_as(self._fleetps_class, state)
 
 
 class _Embedding(Rewritten, nn.Embedding):
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @lookup.uncompiled
     def forward(self, input: Tensor) -> Tensor:
-        ids = self._ids(input, super().forward)
-        found = self._fleetps_table.source.fetch(ids, False)
-        # As in torch, the padding row reads as what it holds, and gets no gradient.
-        return lookup.embed(self._fleetps_table, found, found.without(ids, self.padding_idx))
+        if not self._pulls_rows():
+            return super().forward(input)
+        table, options = self._fleetps_table, (self.padding_idx, self.max_norm, self.norm_type)
+        return lookup.through_jagged(input, table.embed, *options, super().forward)
 
 
 class _EmbeddingBag(Rewritten, nn.EmbeddingBag):
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @lookup.uncompiled
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        if not self._pulls_rows():
+            return super().forward(input, offsets, per_sample_weights)
+        options = self.mode, self.include_last_offset, self.padding_idx
+        input, bags = lookup.Bags(offsets, per_sample_weights, *options).unnest(input)
         stock = functools.partial(
-            super().forward, offsets=offsets, per_sample_weights=per_sample_weights
+            super().forward, offsets=bags.offsets, per_sample_weights=bags.weights
         )
-        return lookup.embed_bags(
-            self._fleetps_table,
-            self._ids(input, stock),
-            offsets,
-            per_sample_weights,
-            mode=self.mode,
-            include_last_offset=self.include_last_offset,
-            padding=self.padding_idx,
-            unknown_as_zeros=False,
-        )
+        return self._fleetps_table.embed_bags(input, bags, self.max_norm, self.norm_type, stock)

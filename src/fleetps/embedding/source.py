@@ -10,6 +10,9 @@ from torch import Tensor
 from fleetps import ops
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
+from fleetps.protocol.messages import TableVersion
+
+Versions = list[TableVersion]  # One for each shard.
 
 _PIECE_FLOATS = 1 << 22  # A bulk transfer goes in requests of this size, so others get a turn.
 
@@ -99,6 +102,25 @@ class TrainedRows(RowSource):
 
     def adopt(self, ids: Tensor) -> None:
         """Takes the servers' rows, if this source keeps a copy of them."""
+
+    @abc.abstractmethod
+    def read_changed(self, versions: Versions) -> Iterator[tuple[Tensor, Tensor]]:
+        """Yields the ids and weights that changed after `versions`, which it then moves on.
+
+        With an empty list it yields every row.
+        """
+
+    @abc.abstractmethod
+    def edit(self, ids: Tensor, rows: Tensor, is_deferred: bool) -> None:
+        """Takes the weights that a script has changed. `WriteRows` says why one is deferred."""
+
+    @abc.abstractmethod
+    def renorm(self, ids: Tensor, max_norm: float, norm_type: float) -> None:
+        """Scales down each of those rows whose norm is over `max_norm`. Ids may repeat."""
+
+    @abc.abstractmethod
+    def reset_state(self) -> None:
+        """Has the optimizer start over on every row."""
 
     @abc.abstractmethod
     def steps(self) -> list[int]: ...

@@ -1,95 +1,282 @@
-"""The table behind a stock sparse embedding, and the local copy that its `.weight` becomes."""
+"""The table behind a stock embedding. Its weight is a copy of the rows, fetched when it is read."""
 
-import zlib
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
+from typing import NoReturn
 
 import torch
 from torch import Tensor, nn
 
+from fleetps import _native
 from fleetps.dense.flat import require_finite
-from fleetps.embedding.source import TrainedRows
-from fleetps.embedding.table import Table
+from fleetps.embedding import lookup
+from fleetps.embedding.gradient import RowGradient
+from fleetps.embedding.source import RowSource, TrainedRows, Versions
+from fleetps.embedding.table import Table, as_ids
 from fleetps.errors import FleetError
-from fleetps.util.torch_compat import version_of
+from fleetps.ops import transfer
+from fleetps.util import signals
+from fleetps.util.torch_compat import version_of, without_subclasses
+
+_NO_IDS = torch.empty(0, dtype=torch.int64, device="cpu")
 
 
 class StockTable(Table):
-    """Ids are row numbers. The weight is the placeholder, and holds the rows as last copied."""
+    """Ids are row numbers, and the weight is the placeholder.
+
+    A step makes the copy stale, and `fleetps.embedding.weight` has it refreshed before any read. A
+    hash of each row shows which ones a script has edited. Those go to the servers with the next
+    step, and until then lookups read the copy.
+    """
 
     source: TrainedRows
 
-    def __init__(self, key: str, label: str, source: TrainedRows, weight: nn.Parameter) -> None:
+    def __init__(
+        self, key: str, label: str, source: TrainedRows, weight: nn.Parameter, is_sparse: bool
+    ) -> None:
         super().__init__(key, label, source, weight)
-        self.size = len(weight)
-        self._form = weight.dtype, weight.device
-        self._checksum: int | None = None
-        self._stamp: tuple[int, int] | None = None
+        self.size, self.is_sparse = len(weight), is_sparse
+        self.gradient = RowGradient(weight, label, source, self.size, is_sparse)
+        self._form = weight.dtype, weight.device, weight.shape
+        self._hashes = _NO_IDS  # Of each row, as it was last fetched or sent.
+        self._versions: Versions | None = None  # The source's, when the copy was last refreshed.
+        self._steps_behind = 0  # A barrier or a load counts as several.
+        self._reads_in_a_row = 0
+        self._edited: Tensor | None = _NO_IDS  # None means that the hashes must be compared.
+        self._stamp = 0, 0  # The weight's version and address, when it was last accounted for.
+        self._lock = threading.RLock()
+
+    @property
+    def is_on_host(self) -> bool:
+        return self._form[1].type == "cpu"
 
     def every_id(self) -> Tensor:
         return torch.arange(self.size, device="cpu")
 
+    # Lookups. They take their arguments as `F.embedding` and `F.embedding_bag` do.
+
+    def embed(
+        self,
+        input: Tensor,
+        padding: int | None,
+        max_norm: float | None,
+        norm_type: float,
+        stock: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        """`stock` is torch's own lookup, which is called only for its error about a bad id."""
+        with without_subclasses():
+            ids = self._checked_ids(input, stock)
+            found = self._source_for(ids, max_norm, norm_type).fetch(ids, False)
+            # As in torch, the padding row reads as what it holds, and gets no gradient.
+            return lookup.embed(self, found, found.without(ids, padding))
+
+    def embed_bags(
+        self,
+        input: Tensor,
+        bags: lookup.Bags,
+        max_norm: float | None,
+        norm_type: float,
+        stock: Callable[[Tensor], Tensor],
+    ) -> Tensor:
+        with without_subclasses():
+            ids = self._checked_ids(input, stock)
+            source = self._source_for(ids, max_norm, norm_type)
+            return lookup.embed_bags(self, source, ids, bags, unknown_as_zeros=False)
+
+    # The copy.
+
+    @property
+    def has_edits(self) -> bool:
+        with self._lock, without_subclasses():
+            return len(self._edits()) > 0
+
+    def expire(self, is_step: bool = False) -> None:
+        """Notes that the source's rows may have changed."""
+        self._steps_behind += 1 if is_step else 2
+
+    def note_edit(self) -> None:
+        """Notes that the copy, which was just refreshed, may have been changed."""
+        self._edited, self._stamp = None, self._current_stamp()
+
+    def refresh(self) -> None:
+        """Fetches the rows that have changed since the last time. Unsent edits put that off."""
+        with self._lock, without_subclasses():
+            if not (behind := self._steps_behind) or len(self._edits()):
+                return
+            self._fetch()
+            self._steps_behind -= behind
+            self._reads_in_a_row = self._reads_in_a_row + 1 if behind == 1 else 0
+        if self._reads_in_a_row == 3:
+            self.gradient.warn_of_cost(
+                "its .weight is read after every step, which waits for the step and fetches the "
+                "rows that changed",
+                "Look rows up through the module, or read the weight less often.",
+            )
+
+    def verify(self) -> None:
+        """Refreshes, after a search for edits that left no trace, as those through NumPy do."""
+        with self._lock, without_subclasses():
+            self._stamp = 0, 0
+            self.refresh()
+            self._edits()
+
+    def send_edits(self, is_deferred: bool = False) -> bool:
+        """Returns whether there were any."""
+        if self._edited is _NO_IDS:  # One that left no trace is found by the next lookup or read.
+            return False
+        with self._lock, without_subclasses():
+            self._check_form()
+            if not len(ids := self._edits()):
+                return False
+            rows = self._weight().index_select(0, transfer.to_device(ids, self._form[1]))
+            if not rows.isfinite().all():
+                require_finite(self._weight(), f"after an edit, {self.label}")
+            self.source.edit(ids, transfer.to_host(rows.float()), is_deferred)
+            self._hashes[ids], self._edited = _hash(rows), _NO_IDS
+            return True
+
     def upload(self, column: int = 0, values: Tensor | None = None) -> None:
         """Sends a whole column to the servers. By default that is the weight."""
-        sent = self.placeholder.detach() if values is None else values
-        require_finite(sent, self.label)
-        self.source.write(self.every_id(), column, sent.to("cpu", torch.float32))
-        if values is None:
-            self._record()
+        with self._lock, without_subclasses():
+            sent = self._weight() if values is None else values
+            require_finite(sent, self.label)
+            self.source.write(self.every_id(), column, sent.to("cpu", torch.float32))
+            if values is None:
+                self._hashes, self._edited, self._steps_behind = _hash(sent), _NO_IDS, 0
+                self._stamp = self._current_stamp()
 
     def download(self) -> bool:
-        """Copies the servers' rows into the weight, and returns whether that changed it."""
-        before = self._sum()
-        self.source.adopt(self.every_id())
-        self._fetch()
-        return self._checksum != before
+        """Copies all of the servers' rows into the weight, and returns whether that changed it."""
+        with self._lock, without_subclasses():
+            before = _hash(self._weight())
+            self.source.adopt(self.every_id())
+            self._hashes = before.clone()
+            self.discard_edits()
+            return not torch.equal(self._hashes, before)
+
+    def discard_edits(self) -> None:
+        with self._lock, without_subclasses():
+            self._versions = None
+            self._fetch()
+            self._edited, self._steps_behind, self._stamp = _NO_IDS, 0, self._current_stamp()
 
     def read_column(self, column: int, device: torch.device | str) -> Tensor:
         values = torch.empty(self.size, self.dim, dtype=torch.float32, device=device)
         self.source.read(self.every_id(), column, values)
         return values
 
-    def refresh(self, then: Callable[[], None] = lambda: None) -> None:
-        """Copies the servers' rows into the weight and calls `then`. Raises if it undid an edit."""
-        was_edited = self._is_edited()
-        self._fetch()
-        then()
-        if was_edited:
-            raise FleetError(
-                f"{self.label} was edited or cast after distributed_optimizer, and that never "
-                "reached the servers. It now holds their trained rows again. To change rows, use "
-                "load_state_dict()."
-            )
+    def _weight(self) -> Tensor:
+        """Writes to this leave the weight's version as it is, so that they are no edit."""
+        return self.placeholder.data
 
-    def check_unedited(self) -> None:
-        """Raises if the weight was changed here: that would never reach the servers.
+    def _current_stamp(self) -> tuple[int, int]:
+        return version_of(self.placeholder), self.placeholder.data_ptr()
 
-        A change through `.data` leaves no mark, so only the checksum finds it, which is taken at
-        the first lookup after a copy and before the next copy.
-        """
+    def _has_its_form(self) -> bool:
         weight = self.placeholder
-        stamp = version_of(weight), weight.data_ptr()
-        if stamp == self._stamp:
-            return
-        if (weight.dtype, weight.device) != self._form or self._is_edited():
+        return (weight.dtype, weight.device, weight.shape) == self._form
+
+    def _check_form(self) -> None:
+        if not self._has_its_form():
+            weight, (dtype, device, shape) = self.placeholder, self._form
             raise FleetError(
-                f"{self.label} was edited, moved or cast after distributed_optimizer, but it is "
-                "only a copy of rows that live on the servers. Do that before wrapping, or set "
-                "all its rows with load_state_dict()."
+                f"{self.label} became {weight.dtype} {list(weight.shape)} on {weight.device} after "
+                f"distributed_optimizer. Keep it {dtype} {list(shape)} on {device}: move, cast or "
+                "resize the model before wrapping."
             )
-        self._stamp = stamp
+
+    def _edits(self) -> Tensor:
+        """Returns the ids of the rows that differ from what was last fetched or sent."""
+        stamp = self._current_stamp()
+        if self._edited is not None and stamp == self._stamp:
+            return self._edited
+        if not self._has_its_form():
+            return _NO_IDS
+        is_unseen = self._edited is _NO_IDS
+        edited = (_hash(self._weight()) != self._hashes).nonzero()[:, 0]
+        if len(edited) and is_unseen and self._steps_behind:
+            self._undo_blind_edit()
+        self._edited, self._stamp = edited if len(edited) else _NO_IDS, stamp
+        return self._edited
+
+    def _undo_blind_edit(self) -> NoReturn:
+        self.discard_edits()
+        raise FleetError(
+            f"{self.label} was edited through a NumPy array, or a tensor from before wrapping, "
+            "that did not have the trained rows. It has those again now. Edit the module's .weight "
+            "itself."
+        )
 
     def _fetch(self) -> None:
-        self._checksum = None  # A copy that fails half way is not an edit.
-        self.source.read(self.every_id(), 0, self.placeholder.data)
-        self._record()
+        weight, versions = self._weight(), list(self._versions or ())
+        with signals.operation:
+            for ids, rows in self.source.read_changed(versions):
+                rows = rows.to(weight.dtype)
+                with signals.critical:  # A row without its hash would look edited.
+                    at = transfer.to_device(ids, weight.device)
+                    weight.index_copy_(0, at, transfer.to_device(rows, weight.device))
+                    self._hashes[ids] = _hash(rows)
+        self._versions = versions
 
-    def _is_edited(self) -> bool:
-        return self._checksum not in (None, self._sum())
+    def _source_for(self, ids: Tensor, max_norm: float | None, norm_type: float) -> RowSource:
+        if self._edited is not _NO_IDS or self._current_stamp() != self._stamp:
+            with self._lock:
+                self._check_form()
+                if len(self._edits()):
+                    if max_norm is not None:
+                        at = transfer.to_device(ids, self._form[1])
+                        torch.embedding_renorm_(self._weight(), at, max_norm, norm_type)
+                        self._edited = None
+                    return _EditedRows(self._weight(), self.source)
+        if max_norm is not None:
+            self.gradient.warn_of_cost(
+                "with max_norm, each lookup first waits for the servers to rescale its rows",
+                "Normalise the looked-up rows instead.",
+            )
+            self.source.renorm(ids, max_norm, norm_type)
+            self.expire()
+        return self.source
 
-    def _record(self) -> None:
-        self._checksum, self._stamp = self._sum(), None
+    def _checked_ids(self, input: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
+        ids = as_ids(input, self.label)
+        low, high = map(int, ids.aminmax()) if ids.numel() else (0, -1)
+        if low < 0 or high >= self.size:
+            detail = (
+                f"id {low if low < 0 else high} is outside the {self.size} rows of {self.label}"
+            )
+            try:
+                if input.is_cpu and self.placeholder.is_cpu:  # A GPU would assert, and be lost.
+                    stock(ids)
+            except (IndexError, RuntimeError) as error:  # Which one depends on the module.
+                raise type(error)(f"{error}: {detail}") from None
+            raise IndexError(detail)
+        return ids
 
-    def _sum(self) -> int:
-        return zlib.crc32(
-            self.placeholder.detach().cpu().contiguous().view(torch.uint8).numpy().data
-        )
+
+class _EditedRows(RowSource):
+    """The weight itself, for lookups between an edit and the step that sends it."""
+
+    def __init__(self, weight: Tensor, source: RowSource) -> None:
+        super().__init__(source.dim)
+        self._weight, self._source = weight, source
+
+    @property
+    def shard_count(self) -> int:
+        return self._source.shard_count
+
+    def read(self, ids: Tensor, column: int, out: Tensor) -> None:
+        out.copy_(self._weight.index_select(0, transfer.to_device(ids, self._weight.device)))
+
+    def write(self, ids: Tensor, column: int, values: Tensor) -> None:
+        self._source.write(ids, column, values)
+
+    def num_rows(self) -> int:
+        return len(self._weight)
+
+    def scan(self, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
+        return self._source.scan(max_rows)
+
+
+def _hash(rows: Tensor) -> Tensor:
+    as_bytes = transfer.to_host(rows.contiguous()).view(torch.uint8)
+    return torch.from_numpy(_native.hash_rows(as_bytes.numpy()))

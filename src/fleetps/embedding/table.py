@@ -1,5 +1,7 @@
 """A sparse table as a module sees it: a source of rows, and a place for their gradient."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
@@ -8,6 +10,7 @@ from fleetps.embedding.gradient import RowGradient
 from fleetps.embedding.source import RowSource
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
+from fleetps.util.torch_compat import version_of
 
 
 class Table:
@@ -17,6 +20,13 @@ class Table:
         self.placeholder = placeholder  # Optimizers hold this parameter in the table's stead.
         self.gradient = RowGradient(placeholder, label, source)
         self.is_copied = False  # Whether a module of it has been deep-copied or unpickled.
+        self.step: Callable[[], int] = int  # Gives its optimizer's global step, once it has one.
+        self.version = version_of(placeholder)  # A script that edits the parameter raises that.
+        self.warnings: set[str] = set()  # Each is given once.
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.placeholder.is_cpu
 
 
 def as_ids(ids: Tensor, key: str) -> Tensor:
@@ -24,7 +34,9 @@ def as_ids(ids: Tensor, key: str) -> Tensor:
     if not isinstance(ids, Tensor):
         raise TypeError(f"the ids for {key} are a {type(ids).__name__}. Pass a tensor of integers.")
     if ids.is_nested:
-        raise TypeError(f"the ids for {key} are nested. Pass their values() and offsets().")
+        raise TypeError(
+            f"the ids for {key} are nested. Give them the jagged layout, with no holes."
+        )
     if not ids.is_cpu:
         if ids.device.type != transfer.GPU:
             raise ConfigurationError(f"the ids for {key} are on {ids.device}. Use the CPU or CUDA.")

@@ -64,6 +64,7 @@ class RowPush(_Record):
     group: Count | None
     ids: Ids
     values: Floats
+    is_dense: bool = False  # It has every row of the table, which then steps as a dense one does.
 
 
 class Push(_Record):
@@ -112,6 +113,14 @@ class Counts(_Record):
     edits: Count = 0  # Other changes, such as assigned rows.
     loads: Count = 0
     loaded: str = ""  # The id of the checkpoint that was loaded last.
+
+
+class TableVersion(_Record):
+    """A moment in the life of a sparse table on one shard."""
+
+    epoch: bytes  # Steps can be compared only within an epoch. A load or a restart begins one.
+    step: StepCount
+    edits: Count
 
 
 class Verdict(_Record):
@@ -186,6 +195,7 @@ class Pulled(Reply):
     changes: dict[str, tuple[Ids, Floats]] = {}
     progress: dict[str, Progress] = {}  # By optimizer.
     training: Count | None = None  # The number of workers that share a geo step.
+    updates: Count = 0  # How many pushes the shard had applied when it read the values.
 
 
 class Pushed(Pulled):
@@ -209,6 +219,13 @@ class Piece(Reply):
     rows: Floats
     has_more: bool
     generation: bytes  # It changes whenever the table's rows get other numbers.
+
+
+class Changed(Reply):
+    ids: Ids
+    rows: Floats
+    next: Count | None  # The row number to go on from, or None at the table's end.
+    version: TableVersion
 
 
 class Number(Reply):
@@ -346,6 +363,14 @@ class Ready(Request[Reply]):
     key: str
 
 
+class DropOptimizer(Request[Reply]):
+    """Makes way for a fresh optimizer. It counts only until the barrier after `barrier` is over."""
+
+    op, effect = "drop", Effect.WRITE
+    optimizer: str
+    barrier: Count
+
+
 class Lookup(Exchange[Pulled]):
     effect = Effect.READ
     may_bypass: bool = False  # Whether it may run before the worker's last push.
@@ -397,6 +422,16 @@ class Scan(Request[Piece]):
     last: Count
 
 
+class ReadChanged(Request[Changed]):
+    """Reads up to `max_rows` of the rows that have changed `since`, from row number `first` on."""
+
+    op, effect = "read_changed", Effect.READ
+    key: str
+    since: TableVersion | None
+    first: Count
+    max_rows: Annotated[int, Meta(ge=1, le=2**32)]
+
+
 class Describe(Request[Description]):
     op, effect = "describe", Effect.READ
     key: str
@@ -421,10 +456,31 @@ class WriteDense(Edit):
 
 
 class WriteRows(Edit):
+    """In sync mode a script's edit `is_deferred` until the round or a barrier ends.
+
+    Otherwise a slower worker would read the edited rows, and make the same edit on top of them.
+    """
+
     op, refusals = "write_rows", (FleetError,)
     column: Column
     ids: Ids
     values: Floats
+    is_deferred: bool = False
+
+
+class RenormRows(Edit):
+    """Scales down each of the rows whose norm is over `max_norm`."""
+
+    op = "renorm_rows"
+    ids: Ids
+    max_norm: float
+    norm_type: float
+
+
+class ResetState(Edit):
+    """Has the optimizer of a sparse table start over."""
+
+    op = "reset_state"
 
 
 class SetSteps(Edit):

@@ -53,6 +53,11 @@ class ParameterSpec(Struct, frozen=True):
     name: str | None = None
 
 
+def belongs_to(key: str, optimizer: str) -> bool:
+    """Whether a declaration's or a table's key is that optimizer's, as "optimizer 0, group 1" is."""
+    return key.partition(",")[0] == optimizer
+
+
 def dense_sizes(parameters: list[ParameterSpec]) -> dict[str, list[int]]:
     """The sizes of each dense table's parameters, by the table's key."""
     sizes: dict[str, list[int]] = {}
@@ -62,8 +67,8 @@ def dense_sizes(parameters: list[ParameterSpec]) -> dict[str, list[int]]:
     return sizes
 
 
-def native_settings(settings: RuleSettings) -> _native.Settings:
+def native_settings(settings: RuleSettings, is_dense: bool = False) -> _native.Settings:
     rule, values = settings
     if not all(map(math.isfinite, values.values())):
         raise FleetError(f"the settings {values} are not finite. Nothing was applied.")
-    return _native.Settings(_native.Rule.__members__[rule], **values)
+    return _native.Settings(_native.Rule.__members__[rule], **values, is_dense=is_dense)

@@ -168,17 +168,18 @@ class Sync(Policy):
             for weights in step.push.dense:
                 dense[weights.key, weights.group].append((weights.flags, weights.values))
             for part in step.push.rows:
-                rows[part.key, part.group].append((part.ids, part.values))
+                rows[part.key, part.group].append((part.ids, part.values, part.is_dense))
         mean, share = Push(list(settings.values())), 1 / len(steps)
         for (key, group), parts in dense.items():
             mean.dense.append(
                 DensePush(key, group, *self._shard.dense[key].scaled_sum(parts, share))
             )
         for (key, group), parts in rows.items():
-            ids, gradients = map(np.concatenate, zip(*parts, strict=True))
+            *arrays, are_dense = zip(*parts, strict=True)
+            ids, gradients = map(np.concatenate, arrays)
             gradients *= share
             summed = _native.sum_rows(ids, gradients, self._shard.sparse[key].dim)
-            mean.rows.append(RowPush(key, group, *summed))
+            mean.rows.append(RowPush(key, group, *summed, any(are_dense)))
         return mean
 
 

@@ -36,6 +36,7 @@ class Handlers:
             m.Declare: registry.declare,
             m.Create: lambda call: self._create(call.process, call.request),
             m.Ready: self._ready,
+            m.DropOptimizer: self._drop_optimizer,
             m.Lookup: self._lookup,
             m.Refresh: self._refresh,
             m.Update: self._update,
@@ -43,9 +44,12 @@ class Handlers:
             m.Meet: self._meet,
             m.ReadDense: self._read_dense,
             m.Scan: lambda call: shard.scan(call.request),
+            m.ReadChanged: lambda call: shard.read_changed(call.request),
             m.Describe: lambda call: shard.describe(call.request.key),
             m.WriteDense: self._edit,
             m.WriteRows: self._edit,
+            m.RenormRows: self._edit,
+            m.ResetState: self._edit,
             m.SetSteps: self._edit,
             m.Shrink: lambda call: shard.apply(call.request),
             m.ReadWorkerState: lambda call: m.Files(registry.worker_state),
@@ -125,7 +129,8 @@ class Handlers:
     def _create(self, process: m.Process, request: m.Create) -> m.Pulled:
         self._registry.create(process, request)
         progress = self._add_policy(request.declaration).progress()
-        return m.Pulled(progress=progress, training=len(self._training()))
+        updates = self._shard.counts.updates
+        return m.Pulled(progress=progress, training=len(self._training()), updates=updates)
 
     def _add_policy(self, declaration: m.Declaration) -> Policy:
         """A later job may go on in another mode. The coordinator has seen that workers agree."""
@@ -137,6 +142,13 @@ class Handlers:
 
     def _ready(self, call: Call[m.Ready]) -> m.Reply:
         self._registry.mark_ready(call.process, call.request.key)
+        return m.Reply()
+
+    def _drop_optimizer(self, call: Call[m.DropOptimizer]) -> m.Reply:
+        """A worker that was cut off must not drop the optimizer that took the same key since."""
+        if call.request.barrier == self._barrier.passed:
+            self._registry.drop(call.request.optimizer)
+            self._policies.pop(call.request.optimizer, None)
         return m.Reply()
 
     def _lookup(self, call: Call[m.Lookup] | Call[m.Refresh]) -> m.Pulled:

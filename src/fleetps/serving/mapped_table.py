@@ -36,7 +36,8 @@ class MappedRows(RowSource):
 
 class MappedTable(Table):
     def __init__(self, key: str, file: TableFile, like: Tensor) -> None:
-        placeholder = nn.Parameter(like.detach().clone(), requires_grad=False)
+        with torch.inference_mode(False):
+            placeholder = nn.Parameter(like.detach().clone(), requires_grad=False)
         super().__init__(key, key, MappedRows(key, file), placeholder)
         self._file = file
 

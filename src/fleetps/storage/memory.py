@@ -22,6 +22,7 @@ class TableMemory:
         self.device = open_device(device)
         self.gpu = self.device.gpu
         self._dense_bytes = 0
+        self._charged: dict[tuple[str, ShardId], int] = {}  # The bytes of each dense table.
         self._budget = _native.Budget()  # Sparse tables share what the dense ones leave.
         self._budget.limit = max_bytes
 
@@ -45,7 +46,13 @@ class TableMemory:
             raise self.full_error(f"{key} needs {name_bytes(nbytes)}, and does not fit") from None
         self._dense_bytes += nbytes
         self._budget.limit -= nbytes
+        self._charged[key, shard] = nbytes
         return table
+
+    def release_dense(self, key: str, shard: ShardId) -> None:
+        nbytes = self._charged.pop((key, shard))
+        self._dense_bytes -= nbytes
+        self._budget.limit += nbytes
 
     def make_sparse(self, spec: TableSpec, shard: ShardId) -> _native.SparseTable:
         """An empty table, which counts towards the limit from its first row."""

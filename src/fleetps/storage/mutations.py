@@ -4,13 +4,25 @@ from collections.abc import Collection
 from typing import NamedTuple
 
 from fleetps import _native
-from fleetps.protocol.messages import Counts, Push, SetSteps, Shrink, WriteDense, WriteRows
+from fleetps.protocol.messages import (
+    Counts,
+    Push,
+    RenormRows,
+    ResetState,
+    SetSteps,
+    Shrink,
+    WriteDense,
+    WriteRows,
+)
 from fleetps.protocol.specs import Floats, TableSpec
 from fleetps.storage.dense import DenseTable
 
 
 class ApplyPush(NamedTuple):
-    """The dense tables in `pulls` are read in the same pass, `lookahead` updates further on."""
+    """The dense tables in `pulls` are read in the same pass, `lookahead` updates further on.
+
+    Deferred writes are made first, even if the push is empty.
+    """
 
     push: Push
     pulls: Collection[str] = ()
@@ -32,6 +44,13 @@ class AddSparse(NamedTuple):
     key: str
     spec: TableSpec
     state_floats: int = 0
+
+
+class DropTable(NamedTuple):
+    """A named table loses only its optimizer's rule and state. Any other goes with its values."""
+
+    key: str
+    is_named: bool
 
 
 class ReplaceSparse(NamedTuple):
@@ -57,10 +76,13 @@ Mutation = (
     ApplyPush
     | WriteDense
     | WriteRows
+    | RenormRows
+    | ResetState
     | SetSteps
     | Shrink
     | AddDense
     | AddSparse
+    | DropTable
     | ReplaceSparse
     | LoadDense
     | FinishLoad

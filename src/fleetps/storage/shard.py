@@ -19,7 +19,7 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.limits import MAX_MESSAGE_BYTES, MAX_TABLES
 from fleetps.protocol.placement import ShardId
 from fleetps.protocol.specs import Floats, RuleSettings, TableSpec, native_settings
-from fleetps.storage import mutations
+from fleetps.storage import mutations, sparse
 from fleetps.storage.changes import ChangeTracker
 from fleetps.storage.dense import Allocate, DenseTable, fresh_floats
 from fleetps.storage.memory import TableMemory
@@ -53,6 +53,8 @@ class Shard:
         self.source = ""  # The checkpoint whose declarations made the tables, if there is one.
         self.has_lost_tables = False  # A worker has missed them here, and no load has come since.
         self._generation = os.urandom(8)
+        self._epochs: dict[str, bytes] = {}  # See `TableVersion`. Dropping one begins the next.
+        self._deferred: list[m.WriteRows] = []
         self._settings: tuple[list[RuleSettings], dict[int | None, _native.Settings]] = [], {}
 
     @property
@@ -126,7 +128,15 @@ class Shard:
                 self.track_changes(key, caller.worker, has_missed_some=True)
             ids = self.trackers[key].take(caller.worker, caller.seq, installed_seq)
             reply.changes[key] = ids, self.sparse[key].read(ids, 0, True)
+        reply.updates = self.counts.updates
         return reply
+
+    def read_changed(self, read: m.ReadChanged) -> m.Changed:
+        table = self.sparse[read.key]
+        _require_small(read.max_rows * table.dim)
+        epoch = self._epochs.setdefault(read.key, os.urandom(8))
+        now = m.TableVersion(epoch, table.step, self.counts.edits)
+        return sparse.read_changed(table, now, read.since, read.first, read.max_rows)
 
     def scan(self, scan: m.Scan) -> m.Piece:
         table = self.sparse[scan.key]
@@ -146,6 +156,8 @@ class Shard:
 
     def _push(self, mutation: mutations.ApplyPush, caller: Caller) -> m.Pushed:
         (push, pulls, lookahead), reply = mutation, m.Pushed()
+        while self._deferred:
+            self._write_rows(self._deferred.pop(0), _NOBODY)
         if not push:
             return reply
         settings = self._native_settings(push)
@@ -163,9 +175,11 @@ class Shard:
             if pulled:
                 reply.dense[key] = pulled
         for rows in push.rows:
-            key = rows.key
+            key, rule = rows.key, settings[rows.group]
+            if rows.is_dense and rows.group is not None:
+                rule = native_settings(push.settings[rows.group], is_dense=True)
             try:
-                row, refused = self.sparse[key].push(settings[rows.group], rows.ids, rows.values)
+                row, refused = self.sparse[key].push(rule, rows.ids, rows.values)
             except MemoryError:
                 reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
                 continue
@@ -196,6 +210,11 @@ class Shard:
 
     def _write_rows(self, write: m.WriteRows, caller: Caller) -> None:
         _require_finite(write.values, write.key)
+        if write.is_deferred:
+            if write.column or write.values.size != write.ids.size * self.sparse[write.key].dim:
+                raise ValueError(f"the values for {write.key} are not one row of weights an id")
+            self._deferred.append(m.WriteRows(write.key, 0, write.ids.copy(), write.values.copy()))
+            return
         try:
             refused = self.sparse[write.key].write(write.ids, write.column, write.values)
         except MemoryError:
@@ -206,11 +225,22 @@ class Shard:
         if refused:
             raise self._refusal(write.key, refused)
 
+    def _renorm_rows(self, renorm: m.RenormRows, _: Caller) -> None:
+        rows = self.sparse[renorm.key].read(renorm.ids, 0, True)
+        scaled = sparse.renormed(rows, renorm.ids, renorm.max_norm, renorm.norm_type)
+        self._write_rows(m.WriteRows(renorm.key, 0, *scaled), _NOBODY)
+
+    def _reset_state(self, reset: m.ResetState, _: Caller) -> None:
+        self.sparse[reset.key].reset_state()
+        self._epochs.pop(reset.key, None)
+        self._count_edit()
+
     def _set_steps(self, write: m.SetSteps, _: Caller) -> None:
         if write.key in self.dense:
             self.dense[write.key].steps[:] = write.steps
         else:
             (self.sparse[write.key].step,) = write.steps
+            self._epochs.pop(write.key, None)
         self._count_edit()
 
     def _shrink(self, shrink: m.Shrink, _: Caller) -> m.Number:
@@ -236,9 +266,22 @@ class Shard:
         except MemoryError:
             raise self._no_room_for_state(key) from None
 
+    def _drop_table(self, drop: mutations.DropTable, caller: Caller) -> None:
+        if drop.is_named:
+            self.specs[drop.key] = msgspec.structs.replace(self.specs[drop.key], rule=None)
+            self._reset_state(m.ResetState(drop.key), caller)
+            return
+        if self.dense.pop(drop.key, None):
+            self.memory.release_dense(drop.key, self.id)
+        for by_key in (self.sparse, self.specs, self.trackers, self._epochs):
+            by_key.pop(drop.key, None)
+        self._count_edit()
+
     def _replace_sparse(self, replace: mutations.ReplaceSparse, _: Caller) -> None:
         key, self.specs[replace.key], table = replace
         self._generation = os.urandom(8)
+        self._epochs.pop(key, None)
+        self._deferred = [write for write in self._deferred if write.key != key]
         if table is None:
             self.sparse.pop(key, None)
             return
@@ -258,10 +301,13 @@ class Shard:
         mutations.ApplyPush: _push,
         m.WriteDense: _write_dense,
         m.WriteRows: _write_rows,
+        m.RenormRows: _renorm_rows,
+        m.ResetState: _reset_state,
         m.SetSteps: _set_steps,
         m.Shrink: _shrink,
         mutations.AddDense: _add_dense,
         mutations.AddSparse: _add_sparse,
+        mutations.DropTable: _drop_table,
         mutations.ReplaceSparse: _replace_sparse,
         mutations.LoadDense: _load_dense,
         mutations.FinishLoad: _finish_load,

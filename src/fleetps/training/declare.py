@@ -5,30 +5,35 @@ import logging
 from torch import Tensor, nn
 from torch.autograd.graph import get_gradient_edge
 
-from fleetps.embedding import rewrite
+from fleetps.embedding import placeholder, rewrite
+from fleetps.embedding.weight import TableWeight
 from fleetps.errors import InitializerReplacedError
 from fleetps.protocol import messages as m
-from fleetps.training import optimizer_state, worker_state
+from fleetps.strategy import consistency_of
+from fleetps.training import worker_state
+from fleetps.training.modes import ServerStep
+from fleetps.training.optimizer_state import ServerState
 from fleetps.training.plan import Plan
-from fleetps.training.progress import Progress
 from fleetps.training.remote_rows import Access
 from fleetps.training.worker import Worker
 from fleetps.util import signals
-from fleetps.util.torch_compat import renew_gradient_node
+from fleetps.util.torch_compat import renew_gradient_node, without_subclasses
 
 log = logging.getLogger(__name__)
 
 
-def declare(
-    worker: Worker, whole: Plan, plan: Plan, consistency: m.Consistency, progress: Progress
-) -> None:
-    """`plan` has the groups that are being added to `whole`."""
-    router, declaration = plan.router, plan.declaration(whole.key, consistency)
+def declare(worker: Worker, whole: Plan, plan: Plan, mode: ServerStep, is_fresh: bool) -> None:
+    """`plan` has the groups that are being added to `whole`.
+
+    An optimizer that `is_fresh` takes over from another, and so has none of a checkpoint's state.
+    """
+    progress, state = mode.pipeline.progress, mode.state
+    router, declaration = plan.router, plan.declaration(whole.key, consistency_of(mode.strategy))
     worker.router(router.timeout_s)  # This waits for the join.
     while True:
         with signals.interruptible:  # Another worker may take long to set the initial values.
             decision = router.ask_coordinator(m.Declare(plan.key, declaration))
-        if decision.warning:
+        if decision.warning and not is_fresh:
             log.warning("%s %s.", plan.key, decision.warning)
         created = router.broadcast(m.Create(plan.key, declaration, decision.term))
         progress.update(created, installs=not whole.dense)
@@ -39,32 +44,38 @@ def declare(
             _adopt_values(worker, whole, plan)
             break
         try:
-            _set_values(plan)
+            _set_values(plan, None if plan.steps_locally else state)
             break
         except InitializerReplacedError as error:
             log.warning("%s This worker adopts the other's values.", error)
-    if not plan.rule.runs_on_worker:
+    if state is not None:
         if plan.steps_locally:
-            optimizer_state.upload_if_trained(plan)
-        optimizer_state.forget(plan)
+            state.upload_trained(plan)
+        state.forget(plan)
     worker.connection.launch.note_tables()
-    if decision.has_worker_state:
+    if decision.has_worker_state and not is_fresh:
         files = worker.read_worker_state(router)
         worker_state.set_buffers(worker.plans, files, only_new_models=True)
         worker_state.set_optimizer_state(plan, files, None)
-    for table in plan.stock_tables:
-        table.gradient.absorb()
-    for module, table in plan.rewrites:
-        rewrite.rewrite(module, table)
+    for stock in plan.stock_tables:
+        placeholder.attach(stock, TableWeight)
+        with without_subclasses():
+            stock.gradient.watch_parameter()  # A loss from before wrapping may be on its way.
+    for module, stock in plan.rewrites:
+        rewrite.rewrite(module, stock)
+    for table in plan.tables:
+        table.step = lambda: progress.global_step
+    whole.extend(plan)
+    mode.note_age(created)
 
 
-def _set_values(plan: Plan) -> None:
+def _set_values(plan: Plan, state: ServerState | None) -> None:
     for group in plan.dense:
         group.upload()
     for table in plan.stock_tables:
         table.upload()
-    if not (plan.rule.runs_on_worker or plan.steps_locally):
-        optimizer_state.upload_if_trained(plan)
+    if state is not None:
+        state.upload_trained(plan)
     plan.router.broadcast(m.Ready(plan.key))
 
 

@@ -2,9 +2,12 @@
 
 import gc
 from collections import defaultdict
+from collections.abc import Iterator
 
 from torch import nn
 
+from fleetps.embedding.named import TableModule
+from fleetps.embedding.placeholder import EmptyParameter
 from fleetps.embedding.rewrite import Stock
 from fleetps.util.torch_compat import own_modules, own_parameters
 
@@ -45,6 +48,22 @@ class Survey:
             for m in owners
             if isinstance(m, Stock) and own_parameters(m).get("weight") is parameter
         ]
+
+    def trained_beside(self, trained: set[int]) -> Iterator[TableModule]:
+        """Yields the named tables' modules whose nearest dense parameters are among `trained`."""
+
+        def visit(module: nn.Module, is_trained: bool, seen: set[int]) -> Iterator[TableModule]:
+            seen.add(id(module))
+            if dense := [p for p in module.parameters() if not isinstance(p, EmptyParameter)]:
+                is_trained = any(id(parameter) in trained for parameter in dense)
+            if is_trained and isinstance(module, TableModule):
+                yield module
+            for child in own_modules(module).values():
+                if child is not None and id(child) not in seen:
+                    yield from visit(child, is_trained, seen)
+
+        for root in self.roots:
+            yield from visit(root, True, set())
 
     def _name(self, module: nn.Module, prefix: str, seen: set[int]) -> None:
         seen.add(id(module))

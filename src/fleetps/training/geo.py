@@ -1,11 +1,13 @@
 """Geo mode: `k_steps` local steps, and then an exchange of the changes."""
 
 import logging
+import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
 from fleetps.client.client import Ticket
 from fleetps.dense.group import DenseGroup
+from fleetps.embedding.gradient import Taken
 from fleetps.embedding.table import Table
 from fleetps.protocol import messages as m
 from fleetps.protocol.specs import native_settings
@@ -32,21 +34,24 @@ class GeoStep(ServerStep):
         if self._plan.rule.runs_on_worker:
             self.send_edits()
             return self._step_on_worker(step), Gradients(is_update=True)
-        if (gradients := self._gradients(step)).is_update:
+        gradients = self._gradients(step)
+        self.send_edits()
+        if gradients.is_update:
             self._plan.settings()  # This refuses a non-finite rate before it can do harm.
-            self.send_edits()
             self._step_dense()
         return None, gradients
 
     def send(self, gradients: Gradients) -> int | None:
         settings, remote = self._plan.settings(), Gradients()
         self._versions = self._dense_versions()
-        for table, group, routed, sums in gradients.rows:
+        self._worker.reads.max_updates = math.inf  # Here dense weights lag the rows by design.
+        for table, group, taken in gradients.rows:
             if not isinstance(table.source, LocalRows):
-                remote.rows.append((table, group, routed, sums))
+                remote.rows.append((table, group, taken))
                 continue
             assert group is not None
-            overflowed = table.source.train(native_settings(settings[group]), routed.ids, sums)
+            rule = native_settings(settings[group], taken.is_dense)
+            overflowed = table.source.train(rule, taken.routed.ids, taken.sums)
             if overflowed is not None:
                 self.pipeline.note_overflow(table.key, overflowed)
         self._steps, self._updates = self._steps + 1, self._updates + gradients.is_update
@@ -75,9 +80,11 @@ class GeoStep(ServerStep):
             for table, rows in self._local():
                 for reply in ticket.replies:
                     rows.set_rows(*reply.changes[table.key])
+            for stock in self._plan.stock_tables:
+                stock.expire()
             self._installed_seq, self._versions = ticket.seq, self._dense_versions()
 
-    def send_edits(self, unedited: Collection[DenseGroup] = ()) -> None:
+    def send_edits(self, unedited: Collection[DenseGroup] = (), before_wait: bool = False) -> None:
         """Only a load replaces the servers' values. Any other edit is one more local change."""
         is_edited = self._versions not in (None, self._dense_versions())
         if is_edited and not (self._told_of_edits or any(g.loaded for g in self._plan.dense)):
@@ -89,7 +96,7 @@ class GeoStep(ServerStep):
             )  # fmt: skip
         super().send_edits()
 
-    def flush(self) -> None:
+    def flush(self, before_wait: bool = False) -> None:
         super().flush()
         with signals.critical:
             self._send_changes(Gradients())
@@ -104,6 +111,10 @@ class GeoStep(ServerStep):
             rows.take_changes()
         self._steps = self._updates = 0
         super().discard_changes()
+
+    @property
+    def has_local_changes(self) -> bool:
+        return self._steps > 0 or super().has_local_changes
 
     def note_new_groups(self) -> None:
         self._versions = None
@@ -132,13 +143,14 @@ class GeoStep(ServerStep):
         settings, share = self._plan.settings(), 1 / max(self._progress.training, 1)
         with signals.critical:
             dense = [(group, *group.changes()) for group in self._plan.dense]
-            changes = Gradients([*dense], [(t, None, *r.take_changes()) for t, r in self._local()])
+            moved = [(table, None, Taken(*rows.take_changes())) for table, rows in self._local()]
+            changes = Gradients([*dense], [*moved])
             for group in self._plan.dense:  # If the wait is cut short, they must not go again.
                 group.revert(group.all)
             if problem := changes.find_nonfinite():
                 changes, self._updates = Gradients(), 0
                 self._warn_of_dropped_steps(problem)
-            for values in (*(part[2] for part in dense), *(part[3] for part in changes.rows)):
+            for values in (*(part[2] for part in dense), *(part[2].sums for part in changes.rows)):
                 values.mul_(share)
             stamps = self._progress.stamps(self._updates * share, 0, False)
             self._steps = self._updates = 0

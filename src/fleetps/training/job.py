@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Mapping
 
+from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
 from fleetps.client.client import Ticket, helper_process_error, stopped_error
@@ -17,8 +18,9 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.placement import COORDINATOR
 from fleetps.strategy import DistributedStrategy
 from fleetps.training import worker_state
+from fleetps.training.plan import plan_groups
 from fleetps.training.remote_rows import Access, only_for_workers_error
-from fleetps.training.step import StepMachine
+from fleetps.training.step import StepMachine, make_plan
 from fleetps.training.worker import Worker, counts_of
 from fleetps.util.torch_compat import is_importing_main
 
@@ -42,19 +44,36 @@ class Job(Worker):
         limits = (machine.mode.strategy.timeout_s for machine in self.machines)
         return max(limits, default=self.strategy.timeout_s)
 
-    def barrier(self) -> None:
+    def add_optimizer(self, optimizer: Optimizer, strategy: DistributedStrategy) -> StepMachine:
+        """An optimizer that has parameters of earlier ones takes over from them."""
+        with self.operation_lock:
+            own = {id(p) for group in optimizer.param_groups for p in group["params"]}
+            replaced = [m for m in self.machines if own & set(map(id, m.plan.parameters()))]
+            if replaced:  # Planning raises whatever is wrong, while the earlier ones still work.
+                plan_groups(
+                    make_plan(self, "the optimizer", optimizer, strategy), 0, [], self.reads
+                )
+                self._retire(replaced, type(optimizer).__name__, own)
+            return StepMachine(self, optimizer, strategy, self.machines, is_fresh=bool(replaced))
+
+    def refresh(self) -> None:
+        with self.operation_lock:
+            for machine in self.machines:
+                machine.refresh()
+            self.reads.min_seq = self.client.seq
+
+    def barrier(self, call: str = "the barrier") -> None:
         with self.operation_lock:
             pull = m.Pull()
             for machine in self.machines:
-                machine.flush()
+                machine.flush(before_wait=True)
                 pull.dense += (its := machine.mode.pull()).dense
                 pull.changes += its.changes
-            ticket = self._meet(m.Meet("the barrier", pull), {})
+            ticket = self._meet(m.Meet(call, pull), {})
             for machine in self.machines:
-                machine.mode.install(ticket)
-            if (
-                loads := counts_of(ticket).loads
-            ) > self.adopted_loads:  # Another worker has loaded.
+                machine.install(ticket)
+            loads = counts_of(ticket).loads
+            if loads > self.adopted_loads:  # Another worker has loaded.
                 self.adopt_load(self.read_worker_state(self.router(self.timeout_s)), None)
             self.adopted_loads = loads
 
@@ -116,6 +135,28 @@ class Job(Worker):
         except FleetError as error:
             if is_clean:
                 log.warning("this worker ended without reaching its servers: %s", error)
+
+    def _retire(self, replaced: list[StepMachine], successor: str, taken: set[int]) -> None:
+        """Every worker brings the trained values home, and then the servers drop the tables."""
+        self.barrier(call := "distributed_optimizer with a fresh optimizer")
+        for machine in replaced:
+            machine.finish()
+            machine.successor = successor
+            self.machines.remove(machine)
+            self.plans.remove(machine.plan)
+            for spec, parameter, _ in machine.plan.entries:
+                if id(parameter) not in taken and spec.kind != "named":
+                    log.warning(
+                        "the fresh %s leaves out parameters such as %s. They keep their trained "
+                        "values, but a checkpoint holds those only if the model was passed to "
+                        "fleet.distributed_model().", successor, spec.name or spec.place,
+                    )  # fmt: skip
+                    break
+        router = self.router(self.timeout_s)
+        for shard, met in enumerate(router.wait(self._meet(m.Meet(call, m.Pull()), {}))):
+            for machine in () if met.is_late else replaced:
+                router.call({shard: m.DropOptimizer(machine.plan.key, met.barriers_passed)})
+        self._meet(m.Meet(call, m.Pull()), {})
 
     def _meet(self, request: m.Meet, special: Mapping[int, m.Meet]) -> Ticket[m.Met]:
         """Waits until every running worker is in the same call."""

@@ -1,7 +1,7 @@
 """The modes of an optimizer's step: what each pushes, and when it takes the servers' weights."""
 
 import logging
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -15,6 +15,7 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.specs import RuleSettings
 from fleetps.strategy import DistributedStrategy
 from fleetps.training import push
+from fleetps.training.optimizer_state import keep_on_servers
 from fleetps.training.pipeline import Pipeline
 from fleetps.training.plan import Plan
 from fleetps.training.push import Gradients
@@ -22,6 +23,8 @@ from fleetps.training.worker import Worker
 from fleetps.util import signals
 
 log = logging.getLogger(__name__)
+
+_USUAL_LAG = 16  # For each worker, so many updates may come between two steps of one that trains.
 
 
 class StepInput(NamedTuple):
@@ -47,6 +50,7 @@ class ServerStep:
         self._has_sent_edits = False  # A reply from before an edit must not be installed over it.
         self._rounded_edits = 0  # Edits, other than loads, to weights that came as bfloat16.
         self._told_of_edits = worker.rank.worker_num == 1
+        self.state = None if plan.rule.runs_on_worker else keep_on_servers(plan)
 
     def compute(self, step: StepInput) -> tuple[Any, Gradients]:
         """Returns the closure's result and what to push. Raises if that is not finite."""
@@ -56,7 +60,7 @@ class ServerStep:
         """Returns how many pushes may stay unanswered, or None if nothing needs waiting for."""
         strategy, progress, pipeline = self.strategy, self._progress, self.pipeline
         settings = self._plan.settings()
-        self.send_edits(gradients.unedited)
+        self.send_edits(gradients.unedited, before_wait=True)
         with signals.critical:
             progress.clock += 1
             progress.global_step += gradients.is_update
@@ -81,21 +85,38 @@ class ServerStep:
                 group.install(ticket.replies)
             self._progress.update(ticket.replies, self.pipeline.unanswered_updates)
             self._has_sent_edits = False
+            self.note_age(ticket.replies)
 
-    def send_edits(self, unedited: Collection[DenseGroup] = ()) -> None:
-        """Sets on the servers what the user has changed outside the optimizer."""
+    def note_age(self, replies: Sequence[m.Pulled]) -> None:
+        """Says from which update on the rows would be far ahead of the weights in `replies`."""
+        if self._plan.dense:
+            worker = self._worker
+            usual_lag = _USUAL_LAG * worker.rank.worker_num if self._progress.clock else 4
+            worker.reads.max_updates = max(reply.updates for reply in replies) + usual_lag
+
+    @property
+    def has_local_changes(self) -> bool:
+        """Whether the model has values that the servers lack."""
+        dense = any(group.loaded or any(group.changed()) for group in self._plan.dense)
+        return dense or any(table.has_edits for table in self._plan.stock_tables)
+
+    def send_edits(self, unedited: Collection[DenseGroup] = (), before_wait: bool = False) -> None:
+        """Sets on the servers what the user has changed outside the optimizer.
+
+        `before_wait` says that a step, a barrier or a collective comes next.
+        """
+        if self.state is not None:
+            self.state.send_edits()
+        for table in self._plan.stock_tables:
+            is_deferred = before_wait and self.strategy.mode == "sync"
+            if table.send_edits(is_deferred) and not self._plan.steps_locally:
+                self._warn_of_edit(table.label)
         edited, index = None, self._worker.rank.index
         for group in self._plan.dense:
             is_load = bool(group.loaded)
             if label := group.send_edits(only_loads=self._plan.steps_locally or group in unedited):
                 self._has_sent_edits, edited = True, edited if is_load else label
-                if not self._told_of_edits:
-                    self._told_of_edits = True
-                    log.warning(
-                        "worker %d edited %s outside its optimizer. Edited values replace the "
-                        "servers' for every worker; to start from given weights, load them before "
-                        "distributed_optimizer.", index, label,
-                    )  # fmt: skip
+                self._warn_of_edit(label)
         if edited and self._is_rounded:
             self._rounded_edits += 1
             if not self._is_rounded:
@@ -105,9 +126,9 @@ class ServerStep:
                     index, edited,
                 )  # fmt: skip
 
-    def flush(self) -> None:
+    def flush(self, before_wait: bool = False) -> None:
         """Sends all that this worker has changed, and waits for every push."""
-        self.send_edits()
+        self.send_edits(before_wait=before_wait)
         self.pipeline.collect(0)
 
     def before_save(self) -> None:
@@ -119,6 +140,8 @@ class ServerStep:
         for group in self._plan.dense:
             group.loaded.clear()
             group.revert(group.all)
+        if self.state is not None:
+            self.state.forget()
 
     def note_new_groups(self) -> None:
         """The plan has gained parameters."""
@@ -126,6 +149,15 @@ class ServerStep:
     @property
     def _is_rounded(self) -> bool:
         return self.strategy.wire_dtype == "bfloat16" and self._rounded_edits < 2
+
+    def _warn_of_edit(self, label: str) -> None:
+        if not self._told_of_edits:
+            self._told_of_edits = True
+            log.warning(
+                "worker %d edited %s outside its optimizer. Edited values replace the servers' for "
+                "every worker; to start from given weights, load them before distributed_optimizer.",
+                self._worker.rank.index, label,
+            )  # fmt: skip
 
     def _looks_ahead(self, settings: list[RuleSettings]) -> bool:
         if self._has_sent_edits:  # An edit after each step would store extrapolated values.
@@ -152,12 +184,12 @@ class ServerStep:
         else:
             gradients = push.collect_on_gpu(plan, step.clears, step.found_inf, self._preload)
         if plan.rule.name == "SparseAdam":
-            for group, flags, _ in gradients.dense:
-                if any(flags):
-                    raise ConfigurationError(
-                        f"{group.label(flags.index(1))} has a dense gradient, which SparseAdam "
-                        "does not take. Use Adam, which here trains sparse tables too."
-                    )
+            labels = [g.label(flags.index(1)) for g, flags, _ in gradients.dense if any(flags)]
+            if labels := labels + [t.label for t, _, taken in gradients.rows if taken.is_dense]:
+                raise ConfigurationError(
+                    f"{labels[0]} has a dense gradient, which SparseAdam does not take. Use Adam, "
+                    "which here trains sparse tables too."
+                )
         return self._checked(gradients, "the gradient of", step)
 
     def _preload(self) -> bool:

@@ -12,6 +12,7 @@ from msgspec.structs import asdict
 from torch import nn
 
 from fleetps import _native, ops
+from fleetps.embedding import placeholder
 from fleetps.embedding.table import Table
 from fleetps.entries import CountFilterEntry, Entry, ProbabilityEntry
 from fleetps.errors import ConfigurationError
@@ -88,6 +89,7 @@ def table_for(spec: TableSpec, connect: Callable[[], Access | None]) -> NamedTab
     if (table := _living(spec.name)) is None:
         source = RemoteRows(key := f"table {spec.name!r}", spec, connect)
         table = _tables[spec.name] = NamedTable(key, key, source, _placeholder(spec.dim))
+        placeholder.attach(table, placeholder.EmptyParameter)
     return table
 
 
@@ -96,7 +98,8 @@ def _placeholder(dim: int) -> nn.Parameter:
     dtype, device = torch.get_default_dtype(), torch.get_default_device()
     dtype = dtype if dtype in ops.FLOATS else torch.float32
     device = device if device.type == transfer.GPU else torch.device("cpu")
-    return nn.Parameter(torch.empty(0, dim, dtype=dtype, device=device))
+    with torch.inference_mode(False):
+        return nn.Parameter(torch.empty(0, dim, dtype=dtype, device=device))
 
 
 def by_placeholder() -> dict[int, NamedTable]:

@@ -1,16 +1,18 @@
 """The optimizer that `fleet.distributed_optimizer` returns."""
 
+import contextlib
 import copy
+import functools
 import threading
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
 from fleetps.dense.precision import Closure
 from fleetps.errors import ConfigurationError, FleetError
 from fleetps.strategy import DistributedStrategy, check_strategy
-from fleetps.training import optimizer_state
 from fleetps.training.job import Job, if_worker
 from fleetps.training.progress import Staleness
 from fleetps.training.step import StepMachine
@@ -46,17 +48,15 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
     ) -> None:
         self._inner = optimizer
         self._machine: StepMachine | None = None
+        self._inner_steps = False
         self._minimizing: set[int] = set()  # The threads whose step is to clear the gradients.
         self.__setstate__({})  # This sets the hooks up. `Optimizer.__init__` would copy the groups.
         if job is None:  # A server runs the same lines as a worker, and there they do nothing.
             return
-        with job.operation_lock:
-            strategy = copy.copy(strategy or job.strategy)
-            self._machine = StepMachine(job, optimizer, strategy, job.machines)
+        self._machine = job.add_optimizer(optimizer, copy.copy(strategy or job.strategy))
         plan, shared_hooks = self._machine.plan, ["state_dict", "load_state_dict"]
-        if not plan.rule.runs_on_worker:
-            optimizer_state.keep_on_servers(plan)
-        if not (plan.rule.runs_on_worker or plan.steps_locally):
+        self._inner_steps = plan.rule.runs_on_worker or plan.steps_locally
+        if not self._inner_steps:
             shared_hooks.append("step")  # The inner optimizer never steps, so its hooks fire here.
         for call in shared_hooks:
             torch_compat.share_hooks(optimizer, self, call)
@@ -67,8 +67,12 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         return self._inner.param_groups
 
     @property
-    def state(self) -> Any:  # type: ignore[override]
+    def state(self) -> Any:
         return self._inner.state
+
+    @state.setter
+    def state(self, state: Any) -> None:
+        self._inner.state = state
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
@@ -92,45 +96,67 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         """The `last`, `mean` and `max` staleness of this worker's answered pushes."""
         return self._machine.progress.staleness if self._machine else Staleness()
 
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def minimize(self, loss: Tensor) -> None:
         """`loss.backward()`, `step()` and `zero_grad()`; the last even if the others raise."""
-        is_cleared = False
+        self._minimizing.add(threading.get_ident())
         try:
             if self._machine:
                 loss.backward()
-                # A step clears what it takes at once, or what another thread's backward adds while
-                # it waits would be lost. But hooks expect to see the gradients after the step.
-                if not torch_compat.has_step_hooks(self):
-                    self._minimizing.add(threading.get_ident())
             self.step()
-            is_cleared = threading.get_ident() in self._minimizing
+        except BaseException:
+            self._inner.zero_grad()
+            raise
         finally:
             self._minimizing.discard(threading.get_ident())
-            if not is_cleared:
-                self._inner.zero_grad()
+        if self._machine is None:
+            self._inner.zero_grad()
 
-    def step(self, closure: Closure | None = None) -> Any:
+    def _step(self, closure: Closure | None = None) -> Any:
         """Pushes the gradients and pulls fresh values. Returns what `closure` does."""
-        if torch_compat.has_step_hooks(self) or torch_compat.is_profiling():
-            return self._observed_step(closure)
-        return self._step(closure)
-
-    # torch's wrapper, with its hooks and profiler range, costs 2% of a fast step even when nobody
-    # looks. This mark keeps it off `step`, which calls it only when someone does.
-    step.hooked = True  # type: ignore[attr-defined]
-
-    def _step(self, closure: Closure | None) -> Any:
         torch_compat.mark_stepped(self._inner)  # A scheduler may have been built on the inner one.
         if self._machine is None:
             return None
         # GradScaler sets these two around its call.
         found_inf, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
+        # Under `minimize` a step clears the gradients as it takes them, or what another thread's
+        # backward adds while it waits would be lost.
         clears = threading.get_ident() in self._minimizing
         with self._machine.worker.operation_lock:
             return self._machine.step(closure, found_inf, scale, clears)
 
-    _observed_step = Optimizer.profile_hook_step(_step)
+    def _observed_step(self, args: Any, kwargs: Any) -> Any:
+        """Hooks after a step expect the gradients, which under `minimize` it has cleared by then."""
+        with contextlib.ExitStack() as shown:
 
+            def step(_: object, *args: Any, **kwargs: Any) -> Any:
+                if self._machine is None or threading.get_ident() not in self._minimizing:
+                    return self._step(*args, **kwargs)
+                gradients = [parameter.grad for parameter in self._machine.plan.parameters()]
+                loss = self._step(*args, **kwargs)
+                shown.enter_context(self._machine.plan.showing(gradients))
+                return loss
+
+            return torch_compat.run_step(self, step, self._inner_steps, args, kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    @functools.wraps(_step, assigned=["__doc__"])
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            if not (torch_compat.has_step_hooks(self) or torch_compat.is_profiling()):
+                return self._step(*args, **kwargs)
+            return self._observed_step(args, kwargs)
+        except BaseException:
+            # GradScaler would leave its scale here, and multiply the next one by it.
+            for name in ("grad_scale", "found_inf"):
+                vars(self).pop(name, None)
+            raise
+
+    # torch's wrapper, with its hooks and profiler range, costs 2% of a fast step even when nobody
+    # looks. This mark keeps it off `step`, which does the same only when someone does.
+    step.hooked = True
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def zero_grad(self, set_to_none: bool = True) -> None:
         self._inner.zero_grad(set_to_none)
 

@@ -1,16 +1,18 @@
 """Sorts an optimizer's parameters into dense and sparse tables. Planning changes nothing."""
 
+import contextlib
 import functools
+import logging
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import msgspec
-from torch import nn
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from fleetps import ops
+from fleetps import _native, ops
 from fleetps.client.router import Router
 from fleetps.dense.flat import require_finite
 from fleetps.dense.group import DenseGroup
@@ -18,6 +20,7 @@ from fleetps.embedding import rewrite
 from fleetps.embedding.source import exported_error
 from fleetps.embedding.stock import StockTable
 from fleetps.embedding.table import Table
+from fleetps.embedding.weight import TableWeight
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
 from fleetps.protocol.messages import Consistency, Declaration
@@ -26,6 +29,11 @@ from fleetps.training import discovery, named_tables
 from fleetps.training.local_rows import LocalRows
 from fleetps.training.remote_rows import Access, Reads, RemoteRows
 from fleetps.training.rules import SERVER_RULES, Rule
+from fleetps.util.text import name_bytes
+
+log = logging.getLogger(__name__)
+
+_FEW_WEIGHTS = 1 << 14  # Sending so many costs less than a lookup on the servers does.
 
 
 class PlannedParameter(NamedTuple):
@@ -43,25 +51,23 @@ class Plan:
     rule: Rule
     router: Router
     steps_locally: bool  # In geo mode, dense parameters and stock tables step on the worker.
+    moves_dense_embeddings: bool = False
     has_outdated_gradient: bool = False  # It is from before the servers' weights were adopted.
     entries: list[PlannedParameter] = field(default_factory=list, init=False)
     dense: list[DenseGroup] = field(default_factory=list, init=False)
     tables: dict[Table, int] = field(default_factory=dict, init=False)  # With each one's group.
+    stock_tables: list[StockTable] = field(default_factory=list, init=False)
     # This has the servers' side of each table, also of one that geo mode trains on the worker.
     remote_rows: dict[RemoteRows, Table] = field(default_factory=dict, init=False)
     rewrites: list[tuple[rewrite.Stock, StockTable]] = field(default_factory=list, init=False)
     modules: "weakref.WeakSet[nn.Module]" = field(default_factory=weakref.WeakSet, init=False)
-
-    @property
-    def stock_tables(self) -> list[StockTable]:
-        return [table for table in self.tables if isinstance(table, StockTable)]
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return (entry.parameter for entry in self.entries)
 
     def is_on_host(self) -> bool:
         dense, tables = self.dense, self.tables
-        return all(g.is_on_host for g in dense) and all(t.placeholder.is_cpu for t in tables)
+        return all(g.is_on_host for g in dense) and all(t.is_on_host for t in tables)
 
     def settings(self) -> list[RuleSettings]:
         groups = enumerate(self.optimizer.param_groups)
@@ -72,10 +78,26 @@ class Plan:
             if tables_too or table is None:
                 parameter.grad = None
 
+    @contextlib.contextmanager
+    def showing(self, gradients: list[Tensor | None]) -> Iterator[None]:
+        """Has gradients that were pushed and cleared appear as `.grad` again, within the block."""
+        for (_, parameter, table), gradient in zip(self.entries, gradients, strict=False):
+            if table:
+                table.gradient.pushed = gradient
+            elif parameter.grad is None:
+                parameter.grad = gradient
+        try:
+            yield
+        finally:
+            self.clear_gradients(tables_too=False)
+            for table in self.tables:
+                table.gradient.pushed = None
+
     def extend(self, new: "Plan") -> None:
         self.entries += new.entries
         self.dense += new.dense
         self.tables |= new.tables
+        self.stock_tables += new.stock_tables
         self.remote_rows |= new.remote_rows
         self.rewrites += new.rewrites
         self.modules |= new.modules
@@ -93,8 +115,8 @@ class Plan:
 
 def plan_groups(
     whole: Plan, first: int, others: list[Plan], reads: Reads
-) -> tuple[Plan, dict[int, list[nn.Module]]]:
-    """Plans the groups from `first` on. Also returns the modules of each parameter, by its `id`.
+) -> tuple[Plan, discovery.Survey]:
+    """Plans the groups from `first` on. Also returns what it found of the models.
 
     A parameter's identity is its optimizer, its group and its position there.
     """
@@ -116,12 +138,13 @@ def plan_groups(
             label = table.label if table else repr(name) if name else place
             _check(parameter, label, id(parameter) in taken)
             _check_owners(parameter, label, survey)
-            if modules := [module for module in survey.embeddings(parameter) if module.sparse]:
-                table = _plan_stock_table(plan, place, label, parameter, modules, reads)
-            elif isinstance(table, named_tables.NamedTable):
+            is_named = table is not None
+            if isinstance(table, named_tables.NamedTable):
                 plan.remote_rows[table.source] = table
+            elif _is_stock_table(plan, parameter, survey):
+                table = _plan_stock_table(plan, place, label, parameter, survey, reads)
             if table:
-                _check_table(table, rule, survey.embeddings(parameter))
+                _check_table(table, rule)
                 plan.tables[table] = number
             elif dense and parameter.device != dense[0].device:
                 raise ConfigurationError(
@@ -131,7 +154,6 @@ def plan_groups(
             else:
                 dense.append(parameter)
                 labels.append(label)
-            is_named = table is not None and not modules
             spec = ParameterSpec(
                 place,
                 table.key if table else key,
@@ -146,7 +168,43 @@ def plan_groups(
         if dense:
             label_of = functools.partial(_label, dense, labels)
             plan.dense.append(DenseGroup(key, number, dense, label_of, plan.router))
-    return plan, survey.owners
+    return plan, survey
+
+
+def warn_of_dense_embeddings(plan: Plan, survey: discovery.Survey) -> None:
+    """Warns if most of what each step sends could stay on the servers."""
+    trained = [(g, n, p) for g in plan.dense for n, p in enumerate(g.parameters) if p.requires_grad]
+    movable = [(p.numel(), g.label(n)) for g, n, p in trained if _can_move(plan, p, survey)]
+    weights, total = sum(size for size, _ in movable), sum(p.numel() for *_, p in trained)
+    if weights >= _FEW_WEIGHTS and 2 * weights > total:
+        log.warning(
+            "embeddings with sparse=False, such as %s, are %.0f%% of the %s that each step sends "
+            'and receives. DistributedStrategy(remote_embeddings="all") moves them to the servers, '
+            "so that only a batch's rows travel and are updated.",
+            max(movable)[1], 100 * weights / total, name_bytes(4 * total),
+        )  # fmt: skip
+
+
+def _is_stock_table(plan: Plan, parameter: nn.Parameter, survey: discovery.Survey) -> bool:
+    if modules := survey.embeddings(parameter):
+        is_sparse = any(module.sparse for module in modules)
+        return is_sparse or (plan.moves_dense_embeddings and _can_move(plan, parameter, survey))
+    # SparseAdam takes no dense gradient, so a matrix of its must be read by `F.embedding`.
+    is_matrix = parameter.dim() == 2 and parameter.requires_grad
+    in_linear = any(isinstance(owner, nn.Linear) for owner in survey.owners[id(parameter)])
+    return plan.rule.name == "SparseAdam" and is_matrix and not in_linear
+
+
+def _can_move(plan: Plan, parameter: nn.Parameter, survey: discovery.Survey) -> bool:
+    """Whether only lookups use it. A tied output layer has a dense gradient anyway."""
+    modules, owners = survey.embeddings(parameter), survey.owners[id(parameter)]
+    is_plain = len(modules) == len(owners) > 0 and not any(map(rewrite.unsupported_option, modules))
+    fits = (
+        is_plain
+        and type(parameter) in (nn.Parameter, TableWeight)
+        and 0 < parameter.shape[1] <= _native.MAX_DIM
+    )
+    return fits and not plan.rule.runs_on_worker
 
 
 def _plan_stock_table(
@@ -154,15 +212,28 @@ def _plan_stock_table(
     key: str,
     label: str,
     weight: nn.Parameter,
-    modules: list[rewrite.Stock],
+    survey: discovery.Survey,
     reads: Reads,
 ) -> StockTable:
-    for module in modules:
-        rewrite.check_rewritable(module, label)
+    modules = survey.embeddings(weight)
+    # A module with sparse=False that shares a sparse table reads the weight, as in torch.
+    is_sparse = not modules or any(module.sparse for module in modules)
+    modules = [module for module in modules if module.sparse == is_sparse]
+    for option, advice in filter(None, map(rewrite.unsupported_option, modules)):
+        raise ConfigurationError(
+            f"the sparse embedding of {label} has {option}, which the servers cannot apply. "
+            f"{advice}, or build it with sparse=False. The model is unchanged."
+        )
+    if type(weight) not in (nn.Parameter, TableWeight):
+        raise ConfigurationError(
+            f"{label} is a {type(weight).__name__}, and only a plain nn.Parameter can become a "
+            "table. Build its embedding with sparse=False. The model is unchanged."
+        )
     spec = named_tables.make_spec(key, weight.shape[1])
     remote = RemoteRows(key, spec, functools.partial(Access, plan.router, reads))
     source = LocalRows(remote, len(weight)) if plan.steps_locally else remote
-    plan.remote_rows[remote] = table = StockTable(key, label, source, weight)
+    plan.remote_rows[remote] = table = StockTable(key, label, source, weight, is_sparse)
+    plan.stock_tables.append(table)
     plan.rewrites += [(module, table) for module in modules]
     return table
 
@@ -188,9 +259,8 @@ def _check_owners(parameter: nn.Parameter, label: str, survey: discovery.Survey)
 def _check(parameter: nn.Parameter, label: str, is_taken: bool) -> None:
     if is_taken:
         raise ConfigurationError(
-            f"{label} already belongs to another distributed optimizer, and the servers keep one "
-            "rule and one state for it. Wrap an optimizer once and reuse it; to start over, "
-            "begin a new job."
+            f"{label} already belongs to a distributed optimizer, and the servers keep one rule "
+            "and one state for it. To change those, wrap a fresh optimizer, which takes over."
         )
     if nn.parameter.is_lazy(parameter):
         raise ConfigurationError(f"{label} has no shape yet. Run one batch before wrapping.")
@@ -202,16 +272,9 @@ def _check(parameter: nn.Parameter, label: str, is_taken: bool) -> None:
     require_finite(parameter.detach(), label)
 
 
-def _check_table(table: Table, rule: Rule, modules: list[rewrite.Stock]) -> None:
+def _check_table(table: Table, rule: Rule) -> None:
     if rule.runs_on_worker:
         raise ConfigurationError(
             f"{table.label} is a sparse table, and the servers have no rule for {rule.name}. Give "
             f"it a second optimizer of one of these exact types: {SERVER_RULES}."
-        )
-    gradient = table.placeholder.grad
-    has_dense_gradient = bool(modules) and gradient is not None and not gradient.is_sparse
-    if has_dense_gradient or not all(module.sparse for module in modules):
-        raise ConfigurationError(
-            f"{table.label} belongs to an embedding with sparse=True, but is also used densely. "
-            "Make every module that shares it sparse, or none. The model is unchanged."
         )

@@ -11,7 +11,7 @@ from fleetps import _native, ops
 from fleetps.client.router import Routed
 from fleetps.dense.flat import as_arrays, join
 from fleetps.dense.group import DenseGroup
-from fleetps.embedding.source import RoutedIds
+from fleetps.embedding.gradient import Taken
 from fleetps.embedding.table import Table, name_id
 from fleetps.ops import transfer
 from fleetps.protocol.messages import DensePush, RowPush
@@ -25,7 +25,7 @@ class Gradients:
 
     dense: list[tuple[DenseGroup, bytes, Tensor | Joined]] = field(default_factory=list)
     # Each table comes with its parameter group, or with None if the values are changes to add.
-    rows: list[tuple[Table, int | None, RoutedIds, Tensor]] = field(default_factory=list)
+    rows: list[tuple[Table, int | None, Taken]] = field(default_factory=list)
     is_update: bool = False
     dense_are_changes: bool = False
     # These two were found out while collecting. To ask a GPU again would mean another wait for it.
@@ -39,7 +39,7 @@ class Gradients:
             values = join(flat.parts) if isinstance(flat, Joined) else flat
             if problem := group.find_nonfinite(flags, values):
                 return problem
-        for table, _, routed, sums in self.rows:
+        for table, _, (routed, sums, _) in self.rows:
             if (bad := ops.first_nonfinite(sums)) is not None:
                 row, column = divmod(bad, table.dim)
                 where = f"{name_id(int(routed.ids[row]))}, column {column}"
@@ -53,8 +53,8 @@ class Gradients:
             number = None if self.dense_are_changes else group.group
             dense.append((DensePush(group.key, number, flags, values), counts))
         rows = [
-            (RowPush(table.key, number, ids.numpy(), sums.numpy()), counts)
-            for table, number, (ids, counts), sums in self.rows
+            (RowPush(table.key, number, ids.numpy(), sums.numpy(), is_dense), counts)
+            for table, number, ((ids, counts), sums, is_dense) in self.rows
         ]
         return dense, rows  # type: ignore[return-value]
 
@@ -67,8 +67,8 @@ def collect_on_host(plan: Plan, clears: bool) -> Gradients:
         arrays += parts
     for table, number in plan.tables.items():
         if taken := table.gradient.take(clears):
-            gradients.rows.append((table, number, *taken))
-            arrays.append(taken[1].numpy())
+            gradients.rows.append((table, number, taken))
+            arrays.append(taken.sums.numpy())
     gradients.is_finite = _native.all_finite(arrays)
     return gradients
 
@@ -83,11 +83,10 @@ def collect_on_gpu(
     """
     sends_dense = not (plan.steps_locally or plan.rule.runs_on_worker)
     gradients, alarms, edits = Gradients(is_update=True), [], {}
-    taken: dict[torch.device, list[tuple[Table, RoutedIds, Tensor]]] = defaultdict(list)
+    taken: dict[torch.device, list[tuple[Table, Taken]]] = defaultdict(list)
     for table in plan.tables:
         if gradient := table.gradient.take(clears):
-            taken[gradient[1].device].append((table, *gradient))
-    rows: list[tuple[Table, RoutedIds, Tensor]] = []
+            taken[gradient.sums.device].append((table, gradient))
     with transfer.Download() as download:
         for group in plan.dense:
             flags, tensors = group.gradients()
@@ -100,15 +99,16 @@ def collect_on_gpu(
                 edits[group] = download(group.find_edits())
         # The sums are checked here and not as they are made, since clipping comes in between.
         for entries in taken.values():
-            flat, is_bad = ops.flatten_checked([sums for *_, sums in entries])
+            flat, is_bad = ops.flatten_checked([each.sums for _, each in entries])
             alarms.append(download(is_bad))
-            parts = download(flat).split([sums.numel() for *_, sums in entries])
-            rows += [(t, r, p.view(s.shape)) for (t, r, s), p in zip(entries, parts, strict=True)]
+            parts = download(flat).split([each.sums.numel() for _, each in entries])
+            for (table, each), part in zip(entries, parts, strict=True):
+                on_host = each._replace(sums=part.view(each.sums.shape))
+                gradients.rows.append((table, plan.tables[table], on_host))
         found_inf = None if found_inf is None else download(found_inf)
         download.meanwhile(meanwhile)
     gradients.unedited = [group for group, flags in edits.items() if not flags.any()]
     if found_inf:
         return Gradients(unedited=gradients.unedited)
-    gradients.rows = [(t, plan.tables[t], *t.gradient.unless_cleared(r, s)) for t, r, s in rows]
     gradients.is_finite = not any(alarm.any() for alarm in alarms)
     return gradients

@@ -1,5 +1,6 @@
 """Rows that live on the servers: pulling a batch of them, ahead of time or on demand."""
 
+import logging
 import math
 from collections import deque
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -13,11 +14,13 @@ from fleetps import ops
 from fleetps.client.client import Ticket
 from fleetps.client.router import Routed, Router
 from fleetps.dense.flat import join_rows
-from fleetps.embedding.source import Found, RoutedIds, RowBatch, TrainedRows
+from fleetps.embedding.source import Found, RoutedIds, RowBatch, TrainedRows, Versions
 from fleetps.errors import FleetError
 from fleetps.protocol import messages as m
 from fleetps.protocol.specs import TableSpec
 from fleetps.util.torch_compat import backward_id
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(eq=False)
@@ -28,6 +31,17 @@ class Reads:
     min_seq: int = 0  # Rows that an earlier request pulled are too old to use.
     on_demand: int = 0  # How many training lookups have had to ask for their rows.
     recomputes: bool = False  # Whether backward has looked rows up, as checkpointing does.
+    # Rows with more updates than this are far ahead of the worker's dense weights.
+    max_updates: float = math.inf
+    has_warned_of_mix: bool = False
+
+    def warn_of_mix(self, key: str) -> None:
+        if not self.has_warned_of_mix:
+            self.has_warned_of_mix = True
+            log.warning(
+                "this worker reads the latest rows of %s, but its dense weights are from before "
+                "many steps of other workers. Call fleet.refresh() before evaluating.", key,
+            )  # fmt: skip
 
 
 class Access(NamedTuple):
@@ -82,7 +96,7 @@ class RemoteRows(TrainedRows):
         reads.recomputes |= backward_id() != -1
         # A stale read is allowed only in training. Activation checkpointing forbids it, because its
         # second forward pass must see the same rows as the first.
-        pull.may_bypass = torch.is_grad_enabled() and not (unknown_as_zeros or reads.recomputes)
+        pull.may_bypass = pull.is_training and not reads.recomputes
         return Found(pull, pull.unique.positions, True)
 
     def read(self, ids: Tensor, column: int, out: Tensor) -> None:
@@ -97,14 +111,44 @@ class RemoteRows(TrainedRows):
             rows = join_rows([reply.rows[0] for reply in replies], self.dim)
             target.copy_(ops.gather(rows, unique.positions))
 
-    def write(self, ids: Tensor, column: int, values: Tensor) -> None:
+    def read_changed(self, versions: Versions) -> Iterator[tuple[Tensor, Tensor]]:
+        router = self.access.router
+        since = dict(enumerate(versions))
+        starts, reached = dict.fromkeys(range(router.shard_count), 0), dict[int, m.TableVersion]()
+        while starts:
+            reads = {
+                s: m.ReadChanged(self.key, since.get(s), n, self.piece_rows)
+                for s, n in starts.items()
+            }
+            pieces = dict(zip(reads, router.call(reads), strict=True))
+            for shard, piece in pieces.items():
+                reached.setdefault(shard, piece.version)
+                if len(piece.ids):
+                    yield torch.from_numpy(piece.ids), join_rows([piece.rows], self.dim)
+            starts = {s: piece.next for s, piece in pieces.items() if piece.next is not None}
+        versions[:] = reached.values()
+
+    def edit(self, ids: Tensor, rows: Tensor, is_deferred: bool) -> None:
+        self.write(ids, 0, rows, is_deferred)
+
+    def renorm(self, ids: Tensor, max_norm: float, norm_type: float) -> None:
+        router = self.access.router
+        unique = ops.Unique(ids, router.shard_count)
+        request = m.RenormRows(self.key, unique.array, float(max_norm), float(norm_type))
+        router.renorm(request, unique.counts)
+        self.min_seq = router.client.seq
+
+    def reset_state(self) -> None:
+        self.access.router.broadcast(m.ResetState(self.key))
+
+    def write(self, ids: Tensor, column: int, values: Tensor, is_deferred: bool = False) -> None:
         if (access := self.attach()) is None:
             return
         size = self.piece_rows
         for piece, rows in zip(ids.split(size), values.split(size), strict=True):
             (routed, counts), ordered = self.route(piece, rows)
             access.router.write(
-                m.WriteRows(self.key, column, routed.numpy(), ordered.numpy()), counts
+                m.WriteRows(self.key, column, routed.numpy(), ordered.numpy(), is_deferred), counts
             )
         self.min_seq = access.router.client.seq
 
@@ -154,6 +198,7 @@ class PendingRows(RowBatch):
 
     def __init__(self, source: RemoteRows, ids: Tensor, unknown_as_zeros: bool) -> None:
         super().__init__(source, ids)
+        self.is_training = torch.is_grad_enabled() and not unknown_as_zeros
         self.may_bypass = False  # Whether it may miss the pushes that are not yet answered.
         self.request: Routed[m.RowPull] = (
             m.RowPull(source.key, self.unique.array, unknown_as_zeros),
@@ -179,8 +224,10 @@ class PendingRows(RowBatch):
         sending = self._sending
         assert sending is not None
         if sending.rows is None:
-            parts = [reply.rows[sending.position] for reply in router.wait(sending.ticket)]
-            sending.rows = join_rows(parts, self.source.dim)
+            replies = router.wait(sending.ticket)
+            sending.rows = join_rows([r.rows[sending.position] for r in replies], self.source.dim)
+            if not self.is_training and any(r.updates > reads.max_updates for r in replies):
+                reads.warn_of_mix(self.source.key)
         return sending.rows
 
 

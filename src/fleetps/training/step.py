@@ -2,8 +2,9 @@
 
 import contextlib
 import enum
-import functools
+import itertools
 import logging
+import threading
 import types
 from typing import Any
 
@@ -11,10 +12,11 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from fleetps.client.client import Ticket
 from fleetps.client.router import Router
 from fleetps.dense import loads, precision
 from fleetps.dense.precision import Closure
-from fleetps.embedding import gpu_ids, rewrite
+from fleetps.embedding import gpu_ids, placeholder, rewrite
 from fleetps.embedding.stock import StockTable
 from fleetps.errors import ConfigurationError, FleetError, NonFiniteGradientError
 from fleetps.protocol.messages import Refresh
@@ -23,7 +25,7 @@ from fleetps.training import named_tables
 from fleetps.training.declare import declare
 from fleetps.training.geo import GeoStep
 from fleetps.training.modes import ServerStep, StepInput, WorkerStep
-from fleetps.training.plan import Plan, plan_groups
+from fleetps.training.plan import Plan, plan_groups, warn_of_dense_embeddings
 from fleetps.training.push import Gradients
 from fleetps.training.rules import SERVER_RULES, rule_of
 from fleetps.training.worker import Worker
@@ -41,8 +43,25 @@ class Phase(enum.Enum):
     IDLE = enum.auto()
     COMPUTING = enum.auto()  # The mode collects the gradients, and checks that they are finite.
     SENDING = enum.auto()
-    WAITING = enum.auto()  # Only here may a signal handler run, and so begin another call.
+    WAITING = enum.auto()  # A signal handler that runs here may begin another step.
     INSTALLING = enum.auto()
+
+
+def make_plan(
+    worker: Worker, key: str, optimizer: Optimizer, strategy: DistributedStrategy
+) -> Plan:
+    """Returns the optimizer's plan, with no parameter in it yet."""
+    rule = rule_of(optimizer)
+    if strategy.mode == "sync" and rule.runs_on_worker:
+        raise ConfigurationError(
+            f"sync mode steps on the servers, which have no rule for {rule.name}. Use one of "
+            f'these exact types: {SERVER_RULES}; or mode="async" or "geo".'
+        )
+    router, moves_all = (
+        Router(worker.client, strategy.timeout_s),
+        strategy.remote_embeddings == "all",
+    )
+    return Plan(key, optimizer, rule, router, strategy.mode == "geo", moves_all)
 
 
 class StepMachine:
@@ -54,17 +73,17 @@ class StepMachine:
         optimizer: Optimizer,
         strategy: DistributedStrategy,
         siblings: "list[StepMachine]",
+        is_fresh: bool = False,
     ) -> None:
-        """It joins `siblings`, which are the machines of the worker's other optimizers."""
-        rule, is_geo = rule_of(optimizer), strategy.mode == "geo"
-        if strategy.mode == "sync" and rule.runs_on_worker:
-            raise ConfigurationError(
-                f"sync mode steps on the servers, which have no rule for {rule.name}. Use one of "
-                f'these exact types: {SERVER_RULES}; or mode="async" or "geo".'
-            )
-        self.worker, self._siblings = worker, siblings
-        key, router = f"optimizer {len(siblings)}", Router(worker.client, strategy.timeout_s)
-        self.plan = Plan(key, optimizer, rule, router, steps_locally=is_geo)
+        """`siblings` has the machines of the worker's other optimizers, and gains this one.
+
+        An optimizer `is_fresh` if it takes over the parameters of another.
+        """
+        self.worker, self._siblings, self._is_fresh = worker, siblings, is_fresh
+        keys = (f"optimizer {number}" for number in itertools.count())
+        key = next(key for key in keys if all(key != other.plan.key for other in siblings))
+        self.plan: Plan = make_plan(worker, key, optimizer, strategy)
+        rule, is_geo = self.plan.rule, self.plan.steps_locally
         # One backward pass may have fed both an optimizer that was wrapped earlier and this one.
         self.plan.has_outdated_gradient = any(
             p.has_outdated_gradient for p in worker.plans
@@ -75,8 +94,14 @@ class StepMachine:
         self.phase, self.skipped, self._count = Phase.IDLE, 0, 0
         self._group_sizes: list[int] = []
         self._hooks = contextlib.ExitStack()
+        self._thread: int | None = None  # The one that took the last step.
+        self.successor: str | None = None  # Describes the optimizer that has taken over.
         self.use(strategy)
-        self.declare_new_groups()
+        try:
+            self.declare_new_groups()
+        except BaseException:
+            self._release_state()
+            raise
         siblings.append(self)
         worker.plans.append(self.plan)
         vars(optimizer)["step"] = types.MethodType(_refuse_direct_step, optimizer)
@@ -88,6 +113,11 @@ class StepMachine:
                 f"{self.plan.key} was wrapped with mode={first.mode!r} and "
                 f"max_staleness={first.max_staleness}. Its mode, and whether it has a bound, "
                 "cannot change within a job: give them in the first call."
+            )
+        if strategy.remote_embeddings != first.remote_embeddings:
+            raise ConfigurationError(
+                f"{self.plan.key} was wrapped with remote_embeddings={first.remote_embeddings!r}, "
+                "which cannot change. Give it in the first call, or wrap a fresh optimizer."
             )
         self.mode.strategy, router = strategy, self.plan.router
         router.timeout_s, router.is_rounded = strategy.timeout_s, strategy.wire_dtype == "bfloat16"
@@ -103,7 +133,7 @@ class StepMachine:
             )
         self.prepare()
         gpu_ids.forget()
-        self._count += 1
+        self._count, self._thread = self._count + 1, threading.get_ident()
         if self._count == 2:  # Not at the first step, since a second optimizer may yet be wrapped.
             self._warn_of_untrained_tables()
         loss = None
@@ -123,6 +153,8 @@ class StepMachine:
                         self.phase = Phase.INSTALLING
                         self.mode.install(ticket)
         finally:
+            for table in self.plan.stock_tables if self.phase is not Phase.COMPUTING else ():
+                table.expire(is_step=True)
             self.phase = before
         self.pipeline.raise_if_full()
         return loss if closure is None else inner_loss
@@ -130,6 +162,12 @@ class StepMachine:
     def prepare(self, resumes: bool = True) -> None:
         """Catches up with what the user has done to the optimizer and its parameters."""
         self.worker.client.check()
+        if self.successor:
+            raise FleetError(
+                f"a fresh {self.successor} has taken over parameters of this "
+                f"{self.plan.rule.name}, and the servers keep one rule and one state for each. Step "
+                "the fresh optimizer, or give each parameter to only one."
+            )
         for machine in self._siblings if resumes else ():
             machine.resume()
         self.declare_new_groups()
@@ -151,22 +189,37 @@ class StepMachine:
                 f"the groups of {self.plan.key} had {known} parameters and now have {sizes}. Add "
                 "parameters with add_param_group(), and remove none."
             )
-        new, owners = plan_groups(self.plan, len(known), self.worker.plans, self.worker.reads)
-        declare(self.worker, self.plan, new, consistency_of(self.mode.strategy), self.progress)
-        self.plan.extend(new)
-        for hook in loads.watch(new.dense, owners):
+        new, survey = plan_groups(self.plan, len(known), self.worker.plans, self.worker.reads)
+        declare(self.worker, self.plan, new, self.mode, self._is_fresh)
+        for hook in loads.watch(new.dense, survey.owners, self._refresh_for_state_dict):
             self._hooks.callback(hook.remove)
+        warn_of_dense_embeddings(new, survey)
+        if any(table.is_copied for table in new.tables):
+            for module in survey.trained_beside(set(map(id, self.plan.parameters()))):
+                module.note_trained()
         self._group_sizes = sizes
         self.mode.note_new_groups()
 
-    def flush(self) -> None:
+    def flush(self, before_wait: bool = False) -> None:
         """Sends all changes and waits for every push. The caller then installs fresh values."""
         self.prepare()
-        self.mode.flush()
+        self.mode.flush(before_wait)
+
+    def install(self, ticket: Ticket[Any]) -> None:
+        """Takes the reply to a request that came after every push of this worker."""
+        self.mode.install(ticket)
+        for table in self.plan.stock_tables:
+            table.expire()
+
+    def refresh(self) -> None:
+        self.flush()
+        self._refresh()
+        self.worker.reads.min_seq = self.worker.client.seq
 
     def before_collective(self) -> None:
         if consistency_of(self.mode.strategy) in ("sync", "bounded"):
-            self.mode.send_edits()  # Sent later, they would undo the steps that others take.
+            # Sent later, they would undo the steps that others take.
+            self.mode.send_edits(before_wait=True)
 
     def after_collective(self) -> None:
         """Catches up, if the others stepped on further than the strategy lets weights be stale."""
@@ -194,16 +247,18 @@ class StepMachine:
         self.progress.global_step = 0  # It may fall.
         self._refresh()
         for table in self.plan.stock_tables:
-            table.refresh()
+            table.discard_edits()
 
     def finish(self) -> None:
         """Leaves the model an ordinary one, with the servers' values."""
         self._hooks.close()
         with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
+            steps.callback(self._release_state)
             for table in self.plan.stock_tables:
-                steps.callback(table.refresh, functools.partial(self._undo_rewrite, table))
-            self.flush()
-            self._refresh()
+                steps.callback(self._undo_rewrite, table)
+                steps.callback(table.verify)
+                steps.callback(table.expire)
+            self.refresh()
         self.pipeline.warn_if_full()
 
     def _compute(
@@ -235,18 +290,35 @@ class StepMachine:
         router = self.plan.router
         ticket = router.client.submit(router.to_all(Refresh(self.mode.pull(), self.plan.key)))
         router.wait(ticket)
-        self.mode.install(ticket)
+        self.install(ticket)
+
+    def _refresh_for_state_dict(self) -> None:
+        """Dense weights never change under a forward pass, a step, or a script's own edit."""
+        lock, client = self.worker.operation_lock, self.worker.client
+        is_reachable = client.in_own_process and not (client.is_closed or client.failure)
+        is_its_thread = self._thread in (None, threading.get_ident())
+        if not (is_reachable and is_its_thread and lock.is_free()) or torch_compat.is_captured():
+            return
+        with lock:
+            is_in_use = any(not g.has_its_form() or g.is_in_a_graph() for g in self.plan.dense)
+            if not (is_in_use or self.pipeline.is_held or self.mode.has_local_changes):
+                self.pipeline.collect(0)
+                self._refresh()
+
+    def _release_state(self) -> None:
+        if self.mode.state is not None:
+            self.mode.state.is_live = False
 
     def _undo_rewrite(self, table: StockTable) -> None:
-        table.gradient.unwatch()
+        placeholder.detach(table)
         for module, its_table in self.plan.rewrites:
             if its_table is table:
                 rewrite.restore(module)
 
     def _refuse_host_gradients(self, gpu: torch.device) -> None:
         """For those, torch copies the scale and its flag to the host, and reads them unawaited."""
-        tables = (t for t in self.plan.tables if t.placeholder.grad is not None)
-        labels = [table.label for table in tables if table.placeholder.is_cpu]
+        tables = (t for t in self.plan.tables if t.gradient.exists)
+        labels = [table.label for table in tables if table.is_on_host]
         for group in self.plan.dense:
             if group.is_on_host and any(flags := group.gradients()[0]):
                 labels.append(group.label(flags.index(1)))
@@ -271,7 +343,7 @@ class StepMachine:
     def _warn_of_untrained_tables(self) -> None:
         trained = {table for plan in self.worker.plans for table in plan.tables}
         for table in set(named_tables.attached_to(self.worker.reads)) - trained:
-            if table.placeholder.grad is not None:
+            if table.gradient.exists:
                 log.warning(
                     "%s gets gradients, but no distributed optimizer holds it, so it does not "
                     "train. Add its parameters() to one, or call requires_grad_(False).",

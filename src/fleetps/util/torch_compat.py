@@ -7,15 +7,17 @@ import contextlib
 import copyreg
 import multiprocessing
 import operator
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
+from torch.autograd.graph import Node, get_gradient_edge
 from torch.nn.modules.module import _global_forward_hooks_with_kwargs
 from torch.optim import Optimizer
 from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
+from torch.utils._pytree import tree_leaves as tree_leaves
 from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
@@ -42,6 +44,76 @@ def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
     return gradient._indices()[0], gradient._values()
 
 
+def jagged_like(jagged: Any, values: Tensor) -> Tensor:
+    """Returns `values` as a jagged tensor with the same offsets, as torch's embedding does."""
+    return torch.nested.nested_tensor_from_jagged(
+        values,
+        jagged.offsets(),
+        jagged.lengths(),
+        jagged._ragged_idx,
+        jagged._maybe_min_seqlen,
+        jagged._maybe_max_seqlen,
+    )
+
+
+# Subclasses of tensors.
+
+without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+no_torch_function: Any = torch._C._disabled_torch_function_impl
+share_memory: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
+to_copy_op = torch.ops.aten._to_copy
+# These are the operations on lists of gradients that clipping, GradScaler and `zero_grad` use.
+LIST_OPS = {
+    torch.ops.aten._foreach_norm: "norm",
+    torch.ops.aten._foreach_mul_: "scale",
+    torch.ops.aten._foreach_div_: "scale",
+    torch.ops.aten._foreach_clamp_min_: "clamp_min",
+    torch.ops.aten._foreach_clamp_max_: "clamp_max",
+    torch.ops.aten._foreach_zero_: "zero",
+    torch.ops.aten._amp_foreach_non_finite_check_and_unscale_: "unscale",
+}
+
+
+def make_wrapper(kind: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
+    """Returns a tensor with no memory, all of whose operations go to `__torch_dispatch__`."""
+    return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def allow_in_list_ops(kind: type[Tensor]) -> None:
+    """Otherwise one such gradient would have clipping launch kernels for each of the others."""
+    torch.utils._foreach_utils._foreach_supported_types.append(kind)
+
+
+def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Any]:
+    """Yields the arguments that an aten operation changes in place."""
+    for position, argument in enumerate(op._schema.arguments):
+        if argument.alias_info is not None and argument.alias_info.is_write:
+            yield from tree_leaves(
+                args[position] if position < len(args) else kwargs[argument.name]
+            )
+
+
+def is_transforming() -> bool:
+    """Whether the caller runs under `torch.func` or `torch.export`."""
+    return torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting()
+
+
+def is_captured() -> bool:
+    """Whether torch is recording the caller's operations, and so cannot wait for a server."""
+    return is_transforming() or torch.jit.is_tracing() or torch.compiler.is_compiling()
+
+
+@contextlib.contextmanager
+def without_transforms() -> Iterator[None]:
+    """Lets fleetps compute with real tensors, whatever is tracing or transforming its caller."""
+    if not (is_transforming() or count_dispatch_modes()):
+        yield
+        return
+    functorch, dispatch = torch._functorch.pyfunctorch, torch.utils._python_dispatch
+    with functorch.temporarily_clear_interpreter_stack(), dispatch._disable_current_modes():
+        yield
+
+
 # GPUs.
 
 
@@ -64,6 +136,31 @@ is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
 def call_after_backward(function: Callable[[], None]) -> None:
     """The running backward pass holds `function` until it ends, and calls it if it succeeds."""
     torch.autograd.Variable._execution_engine.queue_callback(function)
+
+
+def is_gradient_observed(parameter: Tensor, node: Node) -> bool:
+    """Whether the running backward pass shows this gradient to a hook or to `autograd.grad`."""
+    with without_subclasses():
+        if parameter._backward_hooks:
+            return True
+    if torch.autograd._is_checkpoint_valid():  # It is a `backward()` that was given no inputs.
+        return False
+    try:
+        torch._C._will_engine_execute_node(node)
+    except RuntimeError:  # torch refuses to answer for just the inputs of `autograd.grad`.
+        return True
+    return False
+
+
+def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], object]]:
+    return list((parameter._post_accumulate_grad_hooks or {}).values())
+
+
+def is_saved_for_backward(parameter: Tensor) -> bool:
+    """Whether a graph or a view holds it, besides Python and its own gradient's node."""
+    with torch.inference_mode(False):
+        edge = get_gradient_edge(parameter) if parameter.requires_grad else None
+    return bool(cast(Any, parameter)._use_count() > 1 + (edge is not None))
 
 
 def renew_gradient_node(parameter: nn.Parameter) -> None:
@@ -103,6 +200,11 @@ def reduce_as(kind: type, state: dict[str, Any]) -> tuple[Any, ...]:
     return copyreg._reconstructor, (kind, object, None), state  # type: ignore[attr-defined]
 
 
+def before_load(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle:
+    """`register_load_state_dict_pre_hook`, which a TorchScript module refuses but does run."""
+    return nn.Module._register_load_state_dict_pre_hook(module, hook, with_module=True)  # type: ignore[no-any-return]
+
+
 def remove_global_forward_hook(handle: RemovableHandle) -> None:
     handle.remove()
     _global_forward_hooks_with_kwargs.pop(handle.id, None)  # `remove` leaves this entry behind.
@@ -127,6 +229,23 @@ def has_step_hooks(optimizer: Optimizer) -> bool:
         or _global_optimizer_pre_hooks
         or _global_optimizer_post_hooks
     )
+
+
+def run_step(
+    optimizer: Optimizer, step: Callable[..., Any], is_outer: bool, args: Any, kwargs: Any
+) -> Any:
+    """Runs `step` between the hooks. Global ones are left to an inner optimizer that steps too."""
+    pre, post = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    global_pre, global_post = _global_optimizer_pre_hooks, _global_optimizer_post_hooks
+    args = optimizer, *args
+    with span(f"Optimizer.step#{type(optimizer).__name__}.step"):
+        for hook in (*({} if is_outer else global_pre).values(), *pre.values()):
+            args, kwargs = hook(optimizer, args, kwargs) or (args, kwargs)
+        result = step(*args, **kwargs)
+        optimizer._optimizer_step_code()  # The profiler looks for this call.
+        for post_hook in (*post.values(), *({} if is_outer else global_post).values()):
+            post_hook(optimizer, args, kwargs)
+    return result
 
 
 def share_hooks(source: Optimizer, target: Optimizer, call: str) -> None:

@@ -105,13 +105,15 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
         return t.directory.shrink(part, max_age, min_count);
       })
       .def("trim", [](Table& t) { t.directory.trim(); }, py::call_guard<Released>())
-      .def("scan", [](const Table& t, int64_t first, int64_t last) {
-        const std::vector<uint32_t> numbers = t.directory.scan(first, last);
+      .def("reset_state", &Table::reset_state, py::call_guard<Released>())
+      .def("scan", [](const Table& t, int64_t first, int64_t last, std::optional<int64_t> steps) {
+        const Directory& rows = t.directory;
+        const auto numbers = steps ? rows.scan_recent(first, last, *steps) : rows.scan(first, last);
         Ids ids(numbers.size());
         std::transform(numbers.begin(), numbers.end(), ids.mutable_data(),
-                       [&](uint32_t number) { return t.directory.header(number).id; });
+                       [&](uint32_t number) { return rows.header(number).id; });
         return ids;
-      })
+      }, "first"_a, "last"_a, "within_steps"_a = py::none())
       .def("dump", [](const Table& t, int64_t first, int64_t last) {
         const std::vector<uint32_t> numbers = t.directory.scan(first, last);
         const int64_t n = numbers.size();

@@ -49,6 +49,17 @@ std::pair<Ids, Array<float>> sum_rows(const Ids& ids, const Array<float>& rows, 
   return {Ids(count, reinterpret_cast<const int64_t*>(distinct.data())), sums};
 }
 
+Ids hashes_of(const Array<uint8_t>& rows) {
+  require(rows.ndim() == 2, "the rows are no matrix");
+  Ids hashes(rows.shape(0));
+  uint64_t* out = reinterpret_cast<uint64_t*>(hashes.mutable_data());
+  {
+    py::gil_scoped_release released;
+    hash_rows(rows.data(), rows.shape(0), rows.shape(1), out);
+  }
+  return hashes;
+}
+
 void bind_settings(py::module_& m) {
   py::enum_<Rule> rules(m, "Rule");
 #define X(name) rules.value(#name, Rule::name);
@@ -92,6 +103,7 @@ void bind_tables(py::module_& m) {
         "steps"_a.noconvert(), "active"_a, "gradients"_a, "ahead"_a.noconvert() = py::none(),
         "lookahead"_a = 0.f);
   m.def("sum_rows", &sum_rows);
+  m.def("hash_rows", &hashes_of);
 }
 
 }  // namespace fleetps

@@ -230,4 +230,27 @@ std::vector<uint32_t> Directory::scan(int64_t first, int64_t last) const {
   return numbers;
 }
 
+std::vector<uint32_t> Directory::scan_recent(int64_t first, int64_t last, int64_t steps) const {
+  std::vector<uint32_t> numbers;
+  for (int64_t number = std::max<int64_t>(first, 0); number < std::min(last, end_); ++number) {
+    const RowHeader& row = header(number);
+    if (age(row.last_step) < steps && row.live) numbers.push_back(number);
+  }
+  return numbers;
+}
+
+void Directory::restart() {
+  const uint32_t taken = static_cast<uint32_t>(step);
+  for (int part = 0; part < kParts; ++part) {
+    for (const auto& [id, usage] : waiting_.entries(part, taken)) {
+      waiting_.set(id, usage.count, usage.last_step - taken);
+    }
+  }
+  for (int64_t number = 0; number < end_; ++number) {
+    header(number).last_step -= taken, header(number).has_state = 0;
+  }
+  candidates_.clear();
+  step = 0;
+}
+
 }  // namespace fleetps

@@ -106,6 +106,12 @@ class Directory {
   // The live rows among [first, last). Growth renumbers no row, so a scan can pause.
   std::vector<uint32_t> scan(int64_t first, int64_t last) const;
 
+  // The same, but only those that were updated or written less than `steps` steps ago.
+  std::vector<uint32_t> scan_recent(int64_t first, int64_t last, int64_t steps) const;
+
+  // Sets the step to 0, and makes each row's next update its first. Every id keeps its age.
+  void restart();
+
   int64_t step = 0;
   int64_t evicted = 0;  // By `trim`, ever.
 

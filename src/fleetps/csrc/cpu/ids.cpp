@@ -1,6 +1,7 @@
 #include "cpu/ids.h"
 
 #include <algorithm>
+#include <cstring>
 #include <numeric>
 #include <vector>
 
@@ -80,6 +81,20 @@ bool are_at(BatchIndex index, const uint64_t* ids, int64_t n, const int32_t* pos
   uint64_t differences = 0;
   for (int64_t i = 0; i < n; ++i) differences |= ids[i] ^ index.ids[positions[i]];
   return differences == 0;
+}
+
+void hash_rows(const uint8_t* rows, int64_t n, int64_t row_bytes, uint64_t* hashes) {
+  for (int64_t i = 0; i < n; ++i, rows += row_bytes) {
+    uint64_t hash = 0, word;
+    int64_t at = 0;
+    // The words are mixed apart, so that the processor works on several at once.
+    for (; at + 8 <= row_bytes; at += 8) {
+      std::memcpy(&word, rows + at, 8);
+      hash += mix(word + (at + 1) * 0x9e3779b97f4a7c15ULL);
+    }
+    for (word = 0; at < row_bytes; ++at) word = word << 8 | rows[at];
+    hashes[i] = hash + mix(word);
+  }
 }
 
 }  // namespace fleetps

@@ -1,0 +1,90 @@
+"""The parameter that optimizers hold in a table's stead. Its `.grad` is the table's gradient."""
+
+import weakref
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from fleetps.embedding.table import Table
+from fleetps.errors import FleetError
+from fleetps.util.torch_compat import without_subclasses
+
+
+class TableParameter(nn.Parameter):
+    """A parameter takes this class in place, so the model and its optimizer keep their object."""
+
+    # The table holds the parameter's autograd node, and a cycle through that is never collected.
+    _fleetps_table: "weakref.ref[Table]"
+
+    @property
+    def grad(self) -> Tensor | None:
+        table = self._fleetps_table()
+        # torch.export copies each parameter's gradient, which must then have the parameter's shape.
+        return table.gradient.get() if table and not torch.compiler.is_exporting() else None
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if table := self._fleetps_table():
+            table.gradient.set(gradient)
+
+    @grad.deleter
+    def grad(self) -> None:
+        self.grad = None
+
+    def _ordinary(self) -> nn.Parameter:
+        """Returns a stock parameter over the same memory. Copies and pickles are made of that."""
+        with without_subclasses():
+            parameter = nn.Parameter(Tensor.detach(self), self.requires_grad)
+        vars(parameter).update(vars(self))
+        del vars(parameter)["_fleetps_table"]
+        return parameter
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Any:
+        if id(self) not in memo:
+            memo[id(self)] = self._ordinary().__deepcopy__({})
+        return memo[id(self)]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self._ordinary().__reduce_ex__(protocol)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return repr(self._ordinary())
+
+
+class EmptyParameter(TableParameter):
+    """That of a `SparseEmbedding`, whose rows are on the servers alone."""
+
+    @property
+    def data(self) -> Tensor:
+        """Unlike torch's, it shares the version counter, by which the table notices an edit."""
+        return self.detach()
+
+    @data.setter
+    def data(self, values: Tensor) -> None:
+        Tensor.data.__set__(self, values)  # type: ignore[attr-defined]
+
+    def register_hook(self, hook: Any) -> NoReturn:
+        table = self._fleetps_table()
+        raise FleetError(
+            f"a hook cannot be given the gradient of {table and table.label}, which is no tensor "
+            "of its parameter's shape. Register it on the looked-up rows, or use "
+            "register_post_accumulate_grad_hook and read .grad."
+        )
+
+
+def attach(table: Table, kind: type[TableParameter]) -> None:
+    """The table takes over the gradient that the parameter has so far."""
+    parameter = table.placeholder
+    gradient, parameter.grad = parameter.grad, None
+    table.gradient.set(gradient)
+    vars(parameter)["_fleetps_table"] = weakref.ref(table)
+    parameter.__class__ = kind
+
+
+def detach(table: Table) -> None:
+    parameter = table.placeholder
+    parameter.__class__ = nn.Parameter
+    del vars(parameter)["_fleetps_table"]
+    if (gradient := table.gradient.release()) is not None:
+        parameter.grad = gradient.to(parameter)

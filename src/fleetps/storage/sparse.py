@@ -1,0 +1,37 @@
+"""Operations on a native sparse table that a shard and a geo worker's own rows both need."""
+
+import numpy as np
+
+from fleetps import _native
+from fleetps.protocol.messages import Changed, TableVersion
+from fleetps.protocol.specs import Floats, Ids
+
+_SCANNED_AT_ONCE = 1 << 22  # So many rows' steps are compared in about ten milliseconds.
+
+
+def read_changed(
+    table: _native.SparseTable,
+    now: TableVersion,
+    since: TableVersion | None,
+    first: int,
+    max_rows: int,
+) -> Changed:
+    """Each row knows the step of its last change, so the table keeps no list of changes."""
+    within_steps, last = None, first + max_rows
+    if since and since.epoch == now.epoch:
+        # An edit takes no step, so after one the rows of the step at `since` count too.
+        within_steps = now.step - since.step + (now.edits != since.edits)
+        last = first + max(max_rows, _SCANNED_AT_ONCE)
+    if within_steps == 0:
+        first = last = table.end
+    if len(ids := table.scan(first, last, within_steps)) > max_rows:
+        ids = table.scan(first, last := first + max_rows, within_steps)
+    return Changed(ids, table.read(ids, 0, True), last if last < table.end else None, now)
+
+
+def renormed(rows: Floats, ids: Ids, max_norm: float, norm_type: float) -> tuple[Ids, Floats]:
+    """Those of the rows whose norm is over `max_norm`, scaled down as torch's embeddings do."""
+    norms = np.linalg.norm(rows.astype(np.float64), norm_type, axis=1, keepdims=True)
+    is_over = norms[:, 0] > max_norm
+    scales = max_norm / (norms[is_over] + 1e-7)
+    return ids[is_over], (rows[is_over] * scales).astype(np.float32)
