@@ -5,6 +5,7 @@ from fleetps.formats import folder
 from fleetps.launch import ranks
 from fleetps.server.checkpoints.loading import Loader
 from fleetps.training import discovery, job
+from fleetps.training.remote_rows import RemoteRows
 
 # Places where a test may make something happen, as arguments of `monkeypatch.setattr`.
 WAITING_FOR_A_REPLY = Client, "wait"
@@ -40,3 +41,27 @@ def prefetch_loops():
 def vanish():
     """Ends this process's job without a word to the servers, as if it had been killed."""
     job.existing().connection.close(1)
+
+
+def count_fetched_rows(monkeypatch):
+    """Returns a list that gains the size of each piece of rows by which a weight is refreshed."""
+    sizes, read_changed = [], RemoteRows.read_changed
+
+    def counting(source, versions):
+        for ids, rows in read_changed(source, versions):
+            sizes.append(len(ids))
+            yield ids, rows
+
+    monkeypatch.setattr(RemoteRows, "read_changed", counting)
+    return sizes
+
+
+def count_written_rows(monkeypatch):
+    sizes, write = [], RemoteRows.write
+
+    def counting(source, ids, *arguments):
+        sizes.append(len(ids))
+        write(source, ids, *arguments)
+
+    monkeypatch.setattr(RemoteRows, "write", counting)
+    return sizes

@@ -235,6 +235,15 @@ def assert_same(model, oracle, tolerance=2e-5):
     )
 
 
+def like_torch(script, tolerance=2e-5, **strategy):
+    """Runs `script(wrap)` in plain torch and then under fleetps, and compares what it returns."""
+    torch.manual_seed(0)
+    expected = script(lambda optimizer: optimizer)
+    torch.manual_seed(0)
+    found = script(lambda optimizer: fleet.distributed_optimizer(optimizer, exact(**strategy)))
+    torch.testing.assert_close(found, expected, rtol=tolerance, atol=tolerance)
+
+
 def assert_frequencies(drawn, weights):
     """A chi-square test at 1e-6. Categories with under 10 expected draws are pooled."""
     weights = weights.detach().cpu().double()

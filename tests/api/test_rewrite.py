@@ -66,16 +66,14 @@ def test_the_reported_lines_work_with_a_loss_from_before_wrapping(build, backwar
     assert_same(model, oracle)
 
 
-def test_the_weight_is_a_copy_that_state_dict_and_stop_worker_refresh():
-    model = Tied()
+def test_stop_worker_leaves_an_ordinary_model_with_the_trained_rows():
+    model, (batch,) = Tied(), batches(1)
     oracle, classes = copy.deepcopy(model), [type(module) for module in model.modules()]
-    optimizer, reference = wrap(model), optim.SGD(oracle.parameters(), lr=0.1)
-    for refresh, batch in zip((model.state_dict, fleet.stop_worker), batches(2), strict=True):
-        optimizer.minimize(model(batch))
-        plain_step(oracle(batch), reference)
-        assert not torch.allclose(model.bag.weight, oracle.bag.weight)
-        refresh()
-        torch.testing.assert_close(model.bag.weight, oracle.bag.weight)
+    wrap(model).minimize(model(batch))
+    plain_step(oracle(batch), optim.SGD(oracle.parameters(), lr=0.1))
+    fleet.stop_worker()
+    torch.testing.assert_close(model.bag.weight, oracle.bag.weight)
+    assert (type(model.bag.weight), vars(model.bag.weight)) == (nn.Parameter, {})
     assert [type(module) for module in model.modules()] == classes
     model(batch).backward()
     assert model.bag.weight.grad.is_sparse
@@ -113,7 +111,7 @@ def test_an_empty_batch_and_small_integer_types():
 @pytest.mark.parametrize(
     ("last", "cause"),
     [
-        (lambda: nn.Embedding(5, 2, max_norm=1.0, sparse=True), "'1.weight' has max_norm"),
+        (lambda: nn.Embedding(5, 2, scale_grad_by_freq=True, sparse=True), "'1.weight' has scale"),
         (lambda: nn.EmbeddingBag(5, 2, mode="max", sparse=True), "'1.weight' has mode='max'"),
         (lambda: nn.Linear(2, 2).double(), "'1.weight' is torch.float64"),
         (lambda: nn.LazyLinear(2), "'1.weight' has no shape yet"),
@@ -128,55 +126,22 @@ def test_a_refusal_leaves_the_model_untouched(last, cause):
     assert model[0].weight.grad.is_sparse
 
 
-def test_a_dense_gradient_on_a_rewritten_weight_is_an_error():
-    model = Net()
-    with pytest.raises(FleetError, match=r"'table.weight' got a dense gradient.*tied output"):
-        wrap(model).minimize(model(batches(1)[0]) + model.table.weight.square().sum())
-
-
-def test_a_lookup_that_bypasses_the_module_is_an_error():
-    model = Net()
-    optimizer = wrap(model)
-    optimizer.minimize(model(batches(1)[0]))
-    stale = functional.embedding(torch.tensor([1]), model.table.weight, sparse=True)
-    with pytest.raises(FleetError, match=r"'table.weight' got a sparse gradient"):
-        optimizer.minimize(stale.sum())
-
-
-def test_a_sparse_gradient_that_no_module_claims_is_an_error():
-    model = nn.ParameterDict({"rows": nn.Parameter(torch.zeros(5, 2))})
-    loss = functional.embedding(torch.tensor([1]), model["rows"], sparse=True).sum()
-    with pytest.raises(FleetError, match="'rows' has a sparse gradient, but is not the weight"):
-        wrap(model).minimize(loss)
-
-
-@pytest.mark.parametrize(
-    "edit",
-    [
-        lambda table: nn.init.zeros_(table.weight),
-        lambda table: table.weight.data[3].add_(1),
-        lambda table: table.double(),
-    ],
-)
-@pytest.mark.parametrize("refresh", ["state_dict", "stop_worker"])
-def test_an_edit_to_the_copy_is_an_error_that_loses_no_training(edit, refresh):
+@pytest.mark.parametrize("use", [lambda model: model(batches(1)[0]), lambda _: fleet.stop_worker()])
+def test_a_cast_after_wrapping_is_an_error_that_loses_no_training(use):
     model = Net()
     wrap(model).minimize(model(batches(1)[0]))
     trained = model.table(torch.arange(Net.ROWS))
-    edit(model.table)
-    with pytest.raises(FleetError, match=r"'table.weight' was edited.*load_state_dict"):
-        getattr(model if refresh == "state_dict" else fleet, refresh)()
+    model.table.double()
+    with pytest.raises(FleetError, match=r"'table.weight' became torch.float64"):
+        use(model)
     torch.testing.assert_close(model.state_dict()["table.weight"].float(), trained)
 
 
-def test_an_edit_to_the_copy_stops_the_next_lookup():
+def test_the_weight_cannot_be_replaced():
     table = nn.Embedding(3, 2, sparse=True)
     wrap(table)
-    nn.init.ones_(table.weight)
-    with pytest.raises(FleetError, match="only a copy"):
-        table(torch.tensor(0))
-    table.load_state_dict({"weight": torch.ones(3, 2)})
-    assert table(torch.tensor(0)).tolist() == [1, 1]
+    with pytest.raises(FleetError, match="'weight' cannot be replaced"):
+        table.weight = nn.Parameter(torch.ones(3, 2))
 
 
 def test_a_dense_parameter_cast_after_wrapping_is_an_error():
@@ -186,11 +151,11 @@ def test_a_dense_parameter_cast_after_wrapping_is_an_error():
         optimizer.minimize(model.double()(torch.ones(2).double()).sum())
 
 
-def test_a_parameter_cannot_have_two_distributed_optimizers():
+def test_a_group_cannot_be_added_with_another_optimizers_parameter():
     model = Net()
-    wrap(model)
-    with pytest.raises(ConfigurationError, match="already belongs to another"):
-        wrap(model)
+    wrap(model.table)
+    with pytest.raises(ConfigurationError, match="already belongs to a distributed optimizer"):
+        wrap(model.out).add_param_group({"params": model.table.parameters()})
 
 
 @pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])

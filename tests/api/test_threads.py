@@ -71,7 +71,7 @@ def test_a_backward_pass_that_never_reaches_the_table_keeps_nothing(ending):
         rows.register_hook(lambda gradient: gradients.append(weakref.ref(gradient)))
         loss = (rows * early).sum()
         if ending == "autograd.grad":
-            torch.autograd.grad(loss, [weight, *table.parameters()], allow_unused=True)
+            torch.autograd.grad(loss, [weight, rows])
         else:
             rows.grad_fn.register_hook(lambda *_: 1 / 0)
             with contextlib.suppress(ZeroDivisionError):

@@ -110,6 +110,10 @@ class RowGradient:
     def exists(self) -> bool:
         return self._sum is not None
 
+    @property
+    def is_shown(self) -> bool:
+        return self._sum is not None or self.pushed is not None
+
     def get(self) -> Tensor | None:
         """Returns the parameter's `.grad`."""
         sums, shown = self._sum, self._shown

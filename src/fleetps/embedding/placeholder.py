@@ -3,12 +3,11 @@
 import weakref
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor, nn
 
 from fleetps.embedding.table import Table
 from fleetps.errors import FleetError
-from fleetps.util.torch_compat import without_subclasses
+from fleetps.util.torch_compat import is_read_for_a_fake_tensor, without_subclasses
 
 
 class TableParameter(nn.Parameter):
@@ -20,8 +19,9 @@ class TableParameter(nn.Parameter):
     @property
     def grad(self) -> Tensor | None:
         table = self._fleetps_table()
-        # torch.export copies each parameter's gradient, which must then have the parameter's shape.
-        return table.gradient.get() if table and not torch.compiler.is_exporting() else None
+        if table is None or not table.gradient.is_shown or is_read_for_a_fake_tensor():
+            return None
+        return table.gradient.get()
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:

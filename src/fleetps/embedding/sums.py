@@ -162,7 +162,7 @@ class GradientTensor(Tensor):
     def data_ptr(self) -> Any:
         return _plain(self).data_ptr()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self) -> str:  # type: ignore[override]
         return repr(self.sums.whole() if self.sums.is_whole else self.sums.values)
 
     def __reduce_ex__(self, protocol: Any) -> Any:

@@ -54,7 +54,7 @@ class ParameterSpec(Struct, frozen=True):
 
 
 def belongs_to(key: str, optimizer: str) -> bool:
-    """Whether a declaration's or a table's key is that optimizer's, as "optimizer 0, group 1" is."""
+    """Whether a key, such as "optimizer 0, group 1", is that of a part of the optimizer."""
     return key.partition(",")[0] == optimizer
 
 

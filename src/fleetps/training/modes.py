@@ -155,7 +155,8 @@ class ServerStep:
             self._told_of_edits = True
             log.warning(
                 "worker %d edited %s outside its optimizer. Edited values replace the servers' for "
-                "every worker; to start from given weights, load them before distributed_optimizer.",
+                "every worker; to start from given weights, load them before "
+                "distributed_optimizer.",
                 self._worker.rank.index, label,
             )  # fmt: skip
 

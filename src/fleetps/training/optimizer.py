@@ -126,7 +126,7 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
             return self._machine.step(closure, found_inf, scale, clears)
 
     def _observed_step(self, args: Any, kwargs: Any) -> Any:
-        """Hooks after a step expect the gradients, which under `minimize` it has cleared by then."""
+        """Under `minimize` the step clears the gradients, but the hooks after it expect them."""
         with contextlib.ExitStack() as shown:
 
             def step(_: object, *args: Any, **kwargs: Any) -> Any:

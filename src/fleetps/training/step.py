@@ -165,8 +165,8 @@ class StepMachine:
         if self.successor:
             raise FleetError(
                 f"a fresh {self.successor} has taken over parameters of this "
-                f"{self.plan.rule.name}, and the servers keep one rule and one state for each. Step "
-                "the fresh optimizer, or give each parameter to only one."
+                f"{self.plan.rule.name}, and the servers keep one rule and one state for each. "
+                "Step the fresh optimizer, or give each parameter to only one."
             )
         for machine in self._siblings if resumes else ():
             machine.resume()

@@ -7,6 +7,7 @@ import contextlib
 import copyreg
 import multiprocessing
 import operator
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, cast
 
@@ -96,6 +97,14 @@ def written_by(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator
 def is_transforming() -> bool:
     """Whether the caller runs under `torch.func` or `torch.export`."""
     return torch._C._are_functorch_transforms_active() or torch.compiler.is_exporting()
+
+
+def is_read_for_a_fake_tensor() -> bool:
+    """Whether the caller is a `.grad` property that `torch.compile` or `torch.export` reads.
+
+    They copy the gradient to a stand-in of the parameter, which insists on the parameter's shape.
+    """
+    return sys._getframe(2).f_code.co_name == "safe_grad"
 
 
 def is_captured() -> bool:
