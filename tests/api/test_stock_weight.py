@@ -68,6 +68,7 @@ READS = {
     "pickle": lambda m: reloaded([m.table.weight, m.table.weight[2:4].detach()]),
     "safetensors": lambda m: safetensors.torch.load(safetensors.torch.save(m.state_dict())),
     "from_pretrained": lambda m: nn.Embedding.from_pretrained(m.table.weight)(IDS),
+    "parameter": lambda m: copy.deepcopy(nn.Embedding(40, 5, _weight=m.table.weight.data))(IDS),
     "inference": lambda m: torch.inference_mode()(lambda: m.table.weight.data[1:].sum(0))(),
 }
 

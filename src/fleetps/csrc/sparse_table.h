@@ -72,12 +72,14 @@ class SparseTable {
     const Placed placed = place(ids, n, false);
     rows_.start(placed, ids);
     rows_.write(placed.numbers, format().offset_of(column), count, values);
-    for (const uint32_t number : placed.numbers) {
-      if (number == kNoRow) continue;
-      RowHeader& header = directory.header(number);
+    for (int64_t i = 0; i < n; ++i) {
+      if (placed.numbers[i] == kNoRow) continue;
+      RowHeader& header = directory.header(placed.numbers[i]);
       header.last_step = static_cast<uint32_t>(directory.step);
       // A row that is given optimizer state is past its first update.
-      if (column > 0 && !header.has_state) header.has_state = header.updates = 1;
+      if (column > 0 && !header.has_state && any_of(values + i * count, count)) {
+        header.has_state = 1, header.updates = std::max<uint32_t>(header.updates, 1);
+      }
     }
     directory.trim();
     return placed.refused;
@@ -130,7 +132,10 @@ class SparseTable {
       RowHeader& header = directory.header(numbers[i]);
       header.last_step = usage[i].last_step;
       header.updates = std::min(usage[i].count, RowHeader::kMaxUpdates);
-      header.has_state = usage[i].count > 0 && count > dim();
+      // A row that is as old as the table's steps has had no update since `reset_state`.
+      const uint32_t age = static_cast<uint32_t>(directory.step) - usage[i].last_step;
+      header.has_state = usage[i].count > 0 && count > dim() &&
+                         (age < directory.step || any_of(values + i * count + dim(), count - dim()));
     }
     rows_.write(numbers, 0, count, values);
     directory.trim_loaded();
@@ -140,6 +145,10 @@ class SparseTable {
   Directory directory;
 
  private:
+  static bool any_of(const float* values, int64_t n) {
+    return std::any_of(values, values + n, [](float value) { return value != 0; });
+  }
+
   Placed place(const uint64_t* ids, int64_t n, bool is_push) {
     return directory.place(ids, n, is_push, [this] { return rows_.grow(); });
   }

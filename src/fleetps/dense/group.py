@@ -218,6 +218,15 @@ class DenseGroup:
         self.loaded.clear()
         return self.label(flags.index(1))
 
+    def fall_behind(self, earlier: dict[int, Tensor]) -> None:
+        """Gives parameters, by `id`, their `earlier` values until the next reply, as no edit."""
+        for parameter in self.parameters:
+            if id(parameter) in earlier:
+                parameter.data.copy_(earlier[id(parameter)])
+        self._pulled, self._stepped = flatten(self.parameters).clone(), None
+        # This changes no value, but the servers then send even those that no push has moved.
+        self.write(0, self.all, torch.full_like(self._pulled, math.nan))
+
     def upload(self) -> None:
         self.write(0, self.all, self._pulled, initial=True)
 

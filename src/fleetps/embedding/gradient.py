@@ -227,9 +227,6 @@ class RowGradient:
                 parts, gradient = [*parts, _sparse_part(gradient)], None
             with self._lock:
                 self._accumulate(parts, gradient)
-            hooks = torch_compat.accumulation_hooks(placeholder)
-        for hook in hooks:  # Autograd calls them only for a gradient that it has stored itself.
-            hook(placeholder)
         return (None,)
 
     def _accumulate(self, parts: list[Part], dense: Tensor | None) -> None:

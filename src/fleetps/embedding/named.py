@@ -48,8 +48,8 @@ class TableModule(nn.Module):
             self._copied_at = table.step()
 
     def _warn_of_mix(self, cause: str) -> None:
-        if cause not in self._table.warnings:
-            self._table.warnings.add(cause)
+        if not self._table.has_warned_of_mix:
+            self._table.has_warned_of_mix = True
             log.warning(
                 "%s dense weights of another time, but %s has only its latest rows, which no copy "
                 "of a model holds. To keep a whole model and return to it, use "

@@ -7,7 +7,11 @@ from torch import Tensor, nn
 
 from fleetps.embedding.table import Table
 from fleetps.errors import FleetError
-from fleetps.util.torch_compat import is_read_for_a_fake_tensor, without_subclasses
+from fleetps.util.torch_compat import (
+    is_called_to_make_a_parameter,
+    is_read_for_a_fake_tensor,
+    without_subclasses,
+)
 
 
 class TableParameter(nn.Parameter):
@@ -18,19 +22,28 @@ class TableParameter(nn.Parameter):
 
     @property
     def grad(self) -> Tensor | None:
-        table = self._fleetps_table()
-        if table is None or not table.gradient.is_shown or is_read_for_a_fake_tensor():
-            return None
-        return table.gradient.get()
+        if (table := self._fleetps_table()) is None or table.placeholder is not self:
+            return super().grad
+        is_shown = table.gradient.is_shown and not is_read_for_a_fake_tensor()
+        return table.gradient.get() if is_shown else None
 
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
-        if table := self._fleetps_table():
+        if (table := self._fleetps_table()) is None or table.placeholder is not self:
+            Tensor.grad.__set__(self, gradient)  # type: ignore[misc,union-attr]
+        else:
             table.gradient.set(gradient)
 
     @grad.deleter
     def grad(self) -> None:
         self.grad = None
+
+    def detach(self) -> Tensor:
+        """`nn.Parameter(weight)` makes another parameter, with a gradient of its own."""
+        detached = super().detach()
+        if is_called_to_make_a_parameter():
+            vars(detached)["_fleetps_table"], detached.__class__ = self._fleetps_table, type(self)
+        return detached
 
     def _ordinary(self) -> nn.Parameter:
         """Returns a stock parameter over the same memory. Copies and pickles are made of that."""

@@ -243,8 +243,7 @@ def _run(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
     written = [t for t in torch_compat.written_by(op, args, kwargs) if isinstance(t, Tensor)]
     others = [t for t in operands if not isinstance(t, GradientTensor) and t.numel() != 1]
     are_alike = all(_have_the_same_rows(each.sums, sums) for each in ours)
-    is_total = len(operands) == 1 and _is_total(op, args, kwargs, sums)
-    if is_total:
+    if len(operands) == 1 and _is_total(op, args, sums):
         return op(_rows_or_zero(ours[0]), *args[1:], **kwargs)
     if sums.is_whole:
         stays_compact = are_alike and not others and _keeps_zeros(op, args, kwargs, operands)
@@ -282,15 +281,14 @@ def _have_the_same_rows(a: RowSums, b: RowSums) -> bool:
     return a.routed.ids is b.routed.ids or torch.equal(a.routed.ids, b.routed.ids)
 
 
-def _is_total(op: Any, args: Any, kwargs: Any, sums: RowSums) -> bool:
+def _is_total(op: Any, args: Any, sums: RowSums) -> bool:
     """Whether it reduces all dimensions, and needs none of the rows that were not touched."""
-    packet = op.overloadpacket
-    order, dims = (*args[1:], None, None)[:2] if packet is aten.linalg_vector_norm else (2, None)
-    if packet is not aten.linalg_vector_norm:
-        dims = args[1] if len(args) > 1 else kwargs.get("dim")
-    if isinstance(dims, int | Tensor) or len(dims or "ab") != 2 or (order or 0) < 0:
+    packet, (first, second) = op.overloadpacket, (*args[1:], None, None)[:2]
+    if packet not in _TOTALS and (packet not in _EXTREMES or sums.is_whole):
         return False
-    return packet in _TOTALS or (packet in _EXTREMES and not sums.is_whole)
+    order, dims = (first, second) if packet is aten.linalg_vector_norm else (None, first)
+    takes_all = dims is None or (isinstance(dims, list) and len(dims) != 1)
+    return takes_all and (order or 0) >= 0
 
 
 def _keeps_zeros(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> bool:

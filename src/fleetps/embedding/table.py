@@ -22,7 +22,7 @@ class Table:
         self.is_copied = False  # Whether a module of it has been deep-copied or unpickled.
         self.step: Callable[[], int] = int  # Gives its optimizer's global step, once it has one.
         self.version = version_of(placeholder)  # A script that edits the parameter raises that.
-        self.warnings: set[str] = set()  # Each is given once.
+        self.has_warned_of_mix = False
 
     @property
     def is_on_host(self) -> bool:

@@ -82,6 +82,8 @@ class WeightView(Tensor):
         if table := _table_of(self):
             table.refresh()
         with without_subclasses():
+            if isinstance(self, nn.Parameter):
+                return nn.Parameter(self.detach(), self.requires_grad)
             return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
@@ -149,8 +151,8 @@ def _version(tensor: Tensor) -> object:
 
 def _pulls_rows(weight: Tensor, is_sparse: bool, scales: bool) -> StockTable | None:
     """Returns the table if a pull gives what torch's lookup would, in its gradient too."""
-    table = _table_of(weight) if isinstance(weight, TableWeight) else None
-    if table is None or scales or not is_plain_call(table):
+    table = _table_of(weight)
+    if table is None or weight is not table.placeholder or scales or not is_plain_call(table):
         return None
     return table if is_sparse or not (table.is_sparse and torch.is_grad_enabled()) else None
 

@@ -4,7 +4,7 @@ import contextlib
 import logging
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
@@ -22,7 +22,7 @@ from fleetps.training.plan import plan_groups
 from fleetps.training.remote_rows import Access, only_for_workers_error
 from fleetps.training.step import StepMachine, make_plan
 from fleetps.training.worker import Worker, counts_of
-from fleetps.util.torch_compat import is_importing_main
+from fleetps.util.torch_compat import is_importing_main, keeping_versions
 
 log = logging.getLogger(__name__)
 
@@ -49,12 +49,13 @@ class Job(Worker):
         with self.operation_lock:
             own = {id(p) for group in optimizer.param_groups for p in group["params"]}
             replaced = [m for m in self.machines if own & set(map(id, m.plan.parameters()))]
-            if replaced:  # Planning raises whatever is wrong, while the earlier ones still work.
-                plan_groups(
-                    make_plan(self, "the optimizer", optimizer, strategy), 0, [], self.reads
-                )
+            if not replaced:
+                return StepMachine(self, optimizer, strategy, self.machines)
+            # Planning raises whatever is wrong, while the earlier optimizers still work.
+            plan_groups(make_plan(self, "the optimizer", optimizer, strategy), 0, [], self.reads)
+            with self._keeping_graphs():
                 self._retire(replaced, type(optimizer).__name__, own)
-            return StepMachine(self, optimizer, strategy, self.machines, is_fresh=bool(replaced))
+                return StepMachine(self, optimizer, strategy, self.machines, is_fresh=True)
 
     def refresh(self) -> None:
         with self.operation_lock:
@@ -135,6 +136,18 @@ class Job(Worker):
         except FleetError as error:
             if is_clean:
                 log.warning("this worker ended without reaching its servers: %s", error)
+
+    @contextlib.contextmanager
+    def _keeping_graphs(self) -> Iterator[None]:
+        """A loss from before the block stays valid, as the weights that it used are put back."""
+        groups = [group for plan in self.plans for group in plan.dense if group.is_in_a_graph()]
+        in_use = [parameter for group in groups for parameter in group.parameters]
+        earlier = {id(parameter): parameter.detach().clone() for parameter in in_use}
+        with keeping_versions(in_use):
+            yield
+        for group in (group for plan in self.plans for group in plan.dense):
+            if any(id(parameter) in earlier for parameter in group.parameters):
+                group.fall_behind(earlier)
 
     def _retire(self, replaced: list[StepMachine], successor: str, taken: set[int]) -> None:
         """Every worker brings the trained values home, and then the servers drop the tables."""

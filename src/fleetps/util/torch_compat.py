@@ -107,6 +107,11 @@ def is_read_for_a_fake_tensor() -> bool:
     return sys._getframe(2).f_code.co_name == "safe_grad"
 
 
+def is_called_to_make_a_parameter() -> bool:
+    """Whether the caller is a `detach` that `nn.Parameter` calls, and that must keep the class."""
+    return sys._getframe(2).f_code is nn.Parameter.__new__.__code__
+
+
 def is_captured() -> bool:
     """Whether torch is recording the caller's operations, and so cannot wait for a server."""
     return is_transforming() or torch.jit.is_tracing() or torch.compiler.is_compiling()
@@ -161,15 +166,16 @@ def is_gradient_observed(parameter: Tensor, node: Node) -> bool:
     return False
 
 
-def accumulation_hooks(parameter: Tensor) -> list[Callable[[Tensor], object]]:
-    return list((parameter._post_accumulate_grad_hooks or {}).values())
-
-
 def is_saved_for_backward(parameter: Tensor) -> bool:
     """Whether a graph or a view holds it, besides Python and its own gradient's node."""
     with torch.inference_mode(False):
         edge = get_gradient_edge(parameter) if parameter.requires_grad else None
     return bool(cast(Any, parameter)._use_count() > 1 + (edge is not None))
+
+
+def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
+    """Hides from autograd that the block changes the tensors."""
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))  # type: ignore[return-value]
 
 
 def renew_gradient_node(parameter: nn.Parameter) -> None:

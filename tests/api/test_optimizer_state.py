@@ -1,0 +1,238 @@
+"""`optimizer.state` is the servers' state, and a fresh optimizer takes over with fresh state."""
+
+import copy
+import json
+import signal
+from collections import defaultdict
+
+import pytest
+import torch
+from support import Net, assert_same, batches, exact, free_port, like_torch, plain_step
+from torch import nn, optim
+from torch.distributed.checkpoint import state_dict as dcp
+
+from fleetps import ConfigurationError, CountFilterEntry, FleetError, SparseEmbedding, fleet
+
+MODES = [{}, {"mode": "sync"}, {"mode": "geo", "k_steps": 2}]
+
+
+def adagrad(parameters):
+    return optim.Adagrad(parameters, 0.1, initial_accumulator_value=0.1)
+
+
+def momentum(parameters):
+    return optim.SGD(parameters, 0.05, momentum=0.9, dampening=0.5)
+
+
+def full_loss(model, batch):
+    """It looks every row up, so that no rule is lazy."""
+    return model(batch) + model.table(torch.arange(Net.ROWS)).square().mean()
+
+
+def compare(between_steps, rule, **strategy):
+    def script(wrap):
+        model, seen = Net(sparse=False), []
+        optimizer = wrap(inner := rule(model.parameters()))
+        for step, batch in enumerate(batches(5)):
+            plain_step(full_loss(model, batch), optimizer)
+            if step in (1, 2):
+                seen.append(copy.deepcopy(between_steps(model, optimizer, inner)))
+        return seen, model.state_dict()
+
+    fleet.init(servers=2)
+    like_torch(script, remote_embeddings="all", **strategy)
+
+
+@pytest.mark.parametrize("strategy", MODES)
+@pytest.mark.parametrize("rule", [adagrad, momentum, optim.RMSprop])
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda model, optimizer, _: [optimizer.state[p] for p in model.parameters()],
+        lambda model, optimizer, _: [len(optimizer.state), model.out.bias in optimizer.state],
+        lambda model, _, inner: dict(inner.state)[model.table.weight],
+        lambda model, optimizer, _: dcp.get_optimizer_state_dict(model, optimizer)["state"],
+    ],
+)
+def test_a_read_gives_the_servers_state_and_takes_no_step(read, rule, strategy):
+    compare(read, rule, **strategy)
+
+
+def halve(model, optimizer, _):
+    for state in optimizer.state.values():
+        state["momentum_buffer"].data.mul_(0.5)
+
+
+@pytest.mark.parametrize("strategy", MODES)
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda model, optimizer, _: optimizer.state.clear(),
+        lambda model, optimizer, _: setattr(optimizer, "state", defaultdict(dict)),
+        lambda model, _, inner: setattr(inner, "state", defaultdict(dict)),
+        lambda model, optimizer, _: optimizer.state.pop(model.hidden.weight),
+        lambda model, optimizer, _: optimizer.state[model.table.weight].clear(),
+        lambda model, optimizer, _: optimizer.state.update({model.out.bias: {}}),
+        halve,
+    ],
+)
+def test_a_reset_or_an_edit_acts_on_the_servers_state(edit, strategy):
+    compare(edit, momentum, **strategy)
+
+
+@pytest.mark.parametrize("reset", ["clear", "delete", "a fresh optimizer"])
+def test_a_named_tables_state_can_be_reset_and_its_rows_keep_their_ages(reset):
+    table = SparseEmbedding("t", 3, init_scale=0, entry=CountFilterEntry(2))
+    optimizer = fleet.distributed_optimizer(optim.Adam(table.parameters(), 1.0), exact())
+    for ids in ([1, 2], [1, 2], [2], [2, 3]):
+        optimizer.minimize(table(torch.tensor(ids)).sum() * 100)
+    assert optimizer.state[table.placeholder] == {"step": 4}
+    with pytest.raises(FleetError, match="the 'exp_avg' state of table 't' stays on the servers"):
+        optimizer.state[table.placeholder]["exp_avg"]
+    if reset == "clear":
+        optimizer.state.clear()
+    elif reset == "delete":
+        del optimizer.state[table.placeholder]
+    else:
+        optimizer = fleet.distributed_optimizer(optim.Adam(table.parameters(), 1.0), exact())
+    before = table(ids := torch.tensor([2, 3])).detach()
+    assert fleet.shrink(max_age=1) == 1
+    optimizer.minimize(-table(ids).sum())  # Adam's first step is the gradient's sign.
+    torch.testing.assert_close(table(ids), before + 1)
+
+
+def test_a_state_dict_leaves_a_named_tables_state_as_it_is():
+    table = SparseEmbedding("t", 1, init_scale=0)
+    optimizer = fleet.distributed_optimizer(optim.SGD(table.parameters(), 1, 1), exact())
+    for _ in range(3):
+        optimizer.minimize(table(torch.tensor([0])).sum())
+        assert (saved := optimizer.state_dict())["state"] == {}
+        optimizer.load_state_dict(saved)
+    assert table.export()[1].item() == -6
+
+
+STAGES = {
+    "another class": [(adagrad, "all"), (momentum, "all"), (optim.RMSprop, "all")],
+    "the same class": [(momentum, "all"), (momentum, "all")],
+    "more parameters": [(momentum, "head"), (adagrad, "all")],
+    "fewer parameters": [(adagrad, "all"), (momentum, "head")],
+    "on the worker": [(momentum, "all"), (optim.Adadelta, "all"), (adagrad, "all")],
+}
+
+
+@pytest.mark.parametrize("strategy", [{}, {"mode": "geo", "k_steps": 2}])
+@pytest.mark.parametrize("stages", STAGES)
+def test_a_fresh_optimizer_takes_over(stages, strategy):
+    def script(wrap):
+        model = Net(sparse=False)
+        for rule, part in STAGES[stages]:
+            model.zero_grad()
+            loss = full_loss(model, batches(1, seed=5)[0])  # It comes from before the change.
+            optimizer = wrap(rule((model if part == "all" else model.out).parameters()))
+            plain_step(loss, optimizer)
+            for batch in batches(2):
+                plain_step(full_loss(model, batch), optimizer)
+        return model.state_dict()
+
+    fleet.init(servers=2)
+    like_torch(script, remote_embeddings="all", **strategy)
+
+
+def test_a_fresh_optimizer_at_every_step_takes_the_loss_from_before_it():
+    weight, factor = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.ones(()))
+    for step in range(5):
+        loss = (weight * factor).sum() if step < 4 else factor * 0
+        groups = [{"params": [weight]}, {"params": [factor], "lr": 0}]
+        fleet.distributed_optimizer(optim.SGD(groups, 1.0)).minimize(loss)
+    fleet.barrier_worker()
+    assert weight.tolist() == [-4, -4]
+
+
+def test_dampened_momentum_resumes_exactly_in_geo_mode(tmp_path):
+    model, data = Net(), batches(8)
+    optimizer = fleet.distributed_optimizer(momentum(model.parameters()), exact(mode="geo"))
+    results = []
+    for part in (data[:2], data[2:], data[2:]):
+        for batch in part:
+            optimizer.minimize(model(batch))
+        results.append(copy.deepcopy(model.state_dict()))
+        (fleet.load_model if results[1:] else fleet.save_persistables)(tmp_path)
+    torch.testing.assert_close(*results[1:])
+
+
+def test_the_earlier_optimizer_is_refused_unless_the_fresh_one_was(caplog):
+    model, (batch,) = Net(), batches(1)
+    first = fleet.distributed_optimizer(adagrad(model.parameters()))
+    with pytest.raises(ConfigurationError, match="no rule for Adadelta"):
+        fleet.distributed_optimizer(optim.Adadelta(model.parameters()))
+    first.minimize(model(batch))
+    second = fleet.distributed_optimizer(momentum(model.out.parameters()))
+    assert "the fresh SGD leaves out parameters such as table.weight" in caplog.text
+    assert (first.global_step, second.global_step) == (1, 0)
+    with pytest.raises(FleetError, match="a fresh SGD has taken over parameters of this Adagrad"):
+        first.minimize(model(batch))
+    with pytest.raises(FleetError, match="before a fresh optimizer takes over"):
+        first.state_dict()
+
+
+def test_a_checkpoint_after_a_takeover_has_only_the_fresh_optimizer(tmp_path):
+    def build():
+        model = Net()
+        model.named = SparseEmbedding("t", 1)
+        return model
+
+    def train(model, optimizer, data):
+        for batch in data:
+            optimizer.minimize(model(batch) + model.named(batch[0]).square().sum())
+
+    model, data = build(), batches(6)
+    train(model, fleet.distributed_optimizer(optim.Adam(model.parameters())), data[:2])
+    train(
+        model,
+        optimizer := fleet.distributed_optimizer(momentum(model.parameters()), exact()),
+        data[2:4],
+    )
+    fleet.save_persistables(tmp_path)
+    train(model, optimizer, data[4:])
+    rows = model.named.export()
+    fleet.stop_worker()
+
+    fleet.init(servers=2)
+    resumed = build()
+    optimizer = fleet.distributed_optimizer(momentum(resumed.parameters()), exact())
+    fleet.load_model(tmp_path)
+    train(resumed, optimizer, data[4:])
+    assert_same(resumed, model)
+    torch.testing.assert_close(resumed.named.export(), rows)
+
+
+def test_a_server_that_restarts_after_a_takeover_goes_on_with_the_fresh_optimizer(processes):
+    flags, port = ("--checkpoint-dir", ".", "--save-every", "inf"), free_port()
+    fleet.init(servers=processes.serve(1, *flags, port=port))
+    weight = nn.Parameter(torch.zeros(2))
+    for rule in (optim.Adagrad, optim.SGD):
+        optimizer = fleet.distributed_optimizer(rule([weight], 1.0), exact())
+        optimizer.minimize(3 * weight.sum())
+    processes.started[0].send_signal(signal.SIGTERM)
+    processes.started[0].finish()
+    processes.serve(1, *flags, port=port)
+    optimizer.minimize(3 * weight.sum())
+    assert weight.tolist() == [-7, -7]
+
+
+def test_workers_of_different_speeds_lose_no_push_to_a_takeover(processes):
+    script = """
+import json, torch
+from fleetps import fleet
+
+table, weight = torch.nn.Embedding(8, 1, sparse=True), torch.nn.Parameter(torch.zeros(3))
+table.weight.data.zero_()
+for rate in (1, 1000):
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD([weight, table.weight], rate))
+    for _ in range(1 + 50 * fleet.worker_index()):
+        optimizer.minimize(-table(torch.arange(8)).sum() - weight.sum())
+fleet.barrier_worker()
+print(json.dumps(torch.cat([weight, table.weight[:, 0]]).unique().tolist()))
+"""
+    for worker in processes.workers(3, processes.serve(2), "-c", script):
+        assert json.loads(worker.finish()) == [153 * 1001]
