@@ -1,4 +1,4 @@
-"""A categorical distribution whose draws, log-probabilities and entropy cannot disagree."""
+"""A categorical distribution that names a bad row, and whose gradients stay finite."""
 
 import math
 from collections.abc import Sequence
@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 from torch.distributions import register_kl
+from torch.distributions.utils import lazy_property
 
 from fleetps.errors import ArgumentError, InvalidDistributionError
 from fleetps.sampling import DeferredCheck, draw, multinomial
@@ -18,8 +19,8 @@ class Categorical(torch.distributions.Categorical):
         action = policy.sample()
         loss = -policy.log_prob(action) * advantage
 
-    Everything reads `logits`: the normalised log-probabilities, in float32 or wider. Arguments
-    are keyword-only, so that logits cannot pass for probabilities.
+    `probs` and `logits` are normalised, in float32 or wider. As in torch, the one that was not
+    given is computed at its first use, `sample` reads `probs`, and `log_prob` reads `logits`.
 
     Args:
         probs: Weights, which need not sum to 1.
@@ -31,10 +32,10 @@ class Categorical(torch.distributions.Categorical):
 
     def __init__(
         self,
-        *,
         probs: Tensor | None = None,
         logits: Tensor | None = None,
         validate_args: bool | None = None,
+        *,
         deferred: DeferredCheck | None = None,
     ) -> None:
         given = logits if probs is None else probs
@@ -48,13 +49,24 @@ class Categorical(torch.distributions.Categorical):
         checks = validate_args is None or validate_args
         self._deferred, self._num_events = deferred, given.shape[-1]
         self._validate_args = checks and deferred is None and not torch.compiler.is_compiling()
-        wide = given.to(torch.promote_types(given.dtype, torch.float32))
+        wide = _widened(given)
         self._given = wide.detach(), probs is None
         if checks or deferred is not None:
             drawn = self._check()
             if torch.compiler.is_compiling():  # It would drop a call whose result nothing reads.
                 wide = wide.masked_fill(drawn < 0, 0)
-        self.logits = self._param = wide.log_softmax(-1) if probs is None else _log_shares(wide)
+        if probs is None:
+            logs = wide.log_softmax(-1)
+            # Backward reads the result of `log_softmax`, so an edit in place needs a copy.
+            self.logits = self._param = logs.clone() if logs.requires_grad else logs
+        else:
+            self.probs = self._param = _shares(wide)
+
+    @lazy_property
+    def logits(self) -> Tensor:
+        probs = _widened(self.probs)
+        is_tiny = _is_tiny(probs)
+        return torch.where(is_tiny, probs.detach().log(), probs.masked_fill(is_tiny, 1).log())
 
     def _check(self) -> Tensor:
         """Checks what was given: once normalised, a row is NaN wherever its fault lies."""
@@ -71,9 +83,9 @@ class Categorical(torch.distributions.Categorical):
     def sample(self, sample_shape: Sequence[int] = ()) -> Tensor:
         count, shape = math.prod(sample_shape), (*sample_shape, *self.batch_shape)
         if count == 0:
-            return self.logits.new_empty(shape, dtype=torch.int64)
+            return self.probs.new_empty(shape, dtype=torch.int64)
         try:
-            drawn = multinomial(self.logits, count, True, logits=True, deferred=self._deferred)
+            drawn = multinomial(self.probs, count, True, deferred=self._deferred)
         except InvalidDistributionError as error:
             failure = error
         else:
@@ -91,22 +103,33 @@ class Categorical(torch.distributions.Categorical):
         return chosen if self._validate_args else chosen.masked_fill(index != value, -math.inf)
 
     def entropy(self) -> Tensor:
-        probs = self.logits.exp()
-        return -(probs * self.logits.masked_fill(probs == 0, 0)).sum(-1)
+        logits = self.logits.clamp(min=torch.finfo(self.logits.dtype).min)
+        return -(self.probs * logits.masked_fill(self.probs == 0, 0)).sum(-1)
 
 
-def _log_shares(weights: Tensor) -> Tensor:
-    """log(weights / their sum), with no overflow."""
-    # The gradient of the log is 1 / weight, so as in torch a tiny weight gets none.
-    is_tiny = weights < torch.finfo(weights.dtype).tiny ** 0.75
-    logs = torch.where(is_tiny, weights.detach().log(), weights.masked_fill(is_tiny, 1).log())
-    peak = weights.detach().amax(-1, keepdim=True)
-    return logs - peak.log() - (weights / peak).sum(-1, keepdim=True).log()
+def _widened(values: Tensor) -> Tensor:
+    return values.to(torch.promote_types(values.dtype, torch.float32))
+
+
+def _is_tiny(weights: Tensor) -> Tensor:
+    """The gradient of a log is 1 / weight, so as in torch these weights get none."""
+    is_tiny: Tensor = weights < torch.finfo(weights.dtype).tiny ** 0.75
+    return is_tiny
+
+
+def _shares(weights: Tensor) -> Tensor:
+    """Divides weights by their sum, with no overflow. A row with a negative one stays bad."""
+    fixed = weights.detach()
+    weights = torch.where(_is_tiny(fixed) & (fixed != 0), fixed, weights)
+    scaled = weights / fixed.abs().amax(-1, keepdim=True)
+    return scaled / scaled.sum(-1, keepdim=True).abs()
 
 
 @register_kl(Categorical, Categorical)  # type: ignore[untyped-decorator]
 @register_kl(Categorical, torch.distributions.Categorical)  # type: ignore[untyped-decorator]
 def _kl_divergence(p: Categorical, q: torch.distributions.Categorical) -> Tensor:
-    """As torch's, but an action that `p` masks gives no NaN gradient."""
-    probs = p.logits.exp()
-    return (probs * (p.logits - q.logits).masked_fill(probs == 0, 0)).sum(-1)
+    """As torch's, but with no NaN gradient where `p` masks, and finite where `q` underflows."""
+    # A zero is no underflow if its logit is in range, as after torch's clamp or an edit of `probs`.
+    is_masked = (q.probs == 0) & (q.logits.exp() >= torch.finfo(q.logits.dtype).tiny)
+    gaps = (p.logits - q.logits).masked_fill(p.probs == 0, 0)
+    return (p.probs * gaps).masked_fill(is_masked & (p.probs != 0), math.inf).sum(-1)

@@ -96,6 +96,16 @@ def test_probabilities_from_a_softmax_give_no_nan_gradient(device):
     assert logits.grad.isfinite().all()
 
 
+@pytest.mark.parametrize("weights", [[1e-20, 1e-40], [1e20, 1e-15], [1e-35, 1e-35]])
+def test_weights_of_any_scale_give_finite_gradients(weights):
+    given = torch.tensor(weights, requires_grad=True)
+    d = Categorical(given)
+    log_prob = d.log_prob(torch.tensor(1))
+    (log_prob + d.entropy()).backward()
+    assert log_prob.item() == pytest.approx(math.log(weights[1] / sum(weights)), rel=1e-4)
+    assert given.grad.isfinite().all()
+
+
 def test_counts_and_masks_are_weights():
     assert Categorical(probs=torch.tensor([False, True])).sample() == 1
     assert Categorical(probs=torch.tensor([1, 3])).probs.tolist() == pytest.approx([0.25, 0.75])
@@ -114,10 +124,87 @@ def test_it_is_checked_when_compiled_or_mapped():
             call(logits.index_put((torch.tensor(2), torch.tensor(3)), torch.tensor(math.nan)))
 
 
-def test_it_takes_exactly_one_keyword_and_building_it_draws_nothing():
+def test_it_takes_torchs_positional_arguments():
+    given, values = torch.tensor([0.1, 0.2, 0.7]), torch.arange(3)
+    for arguments in ((given,), (None, given), (given, None, False)):
+        expected = distributions.Categorical(*arguments).log_prob(values)
+        torch.testing.assert_close(Categorical(*arguments).log_prob(values), expected)
+    assert Categorical(given, None, False).log_prob(torch.tensor(3)) == -math.inf
+
+
+EDITS = [
+    "d.probs = d.probs * scale",
+    "d.probs = scale.expand(2, 4).to(d.probs)",
+    "d.probs = d.probs.detach()",
+    "d.probs *= scale",
+    "d.probs[:, 0] = 0.01",
+    "d.probs.data[:, 0] = 0.01",
+    "d.logits = d.logits * scale",
+    "d.logits -= scale",
+    "d.logits[:, 0] = -5",
+    "d.logits.data[:, 0] = -5",
+]
+
+
+@both_kinds
+@pytest.mark.parametrize("edit", EDITS)
+@pytest.mark.parametrize(
+    "script",
+    [
+        "{}",
+        "d.sample(); {}",
+        "d.log_prob(value); {}",
+        "d.entropy(); {}",
+        "{}; d = d.expand((3, 2))",
+    ],
+)
+def test_an_edit_of_probs_or_logits_has_torchs_effect(kind, edit, script):
+    """In torch, what an edit reaches depends on which of the two had been computed by then."""
+    given = (torch.rand(2, 4, dtype=torch.float64) + 0.1).requires_grad_()
+    value, scale = torch.tensor([0, 3]), torch.tensor([0.1, 0.9, 0.3, 0.6], dtype=torch.float64)
+
+    def outcome(cls):
+        names = {"d": cls(**{kind: given}), "value": value, "scale": scale}
+        exec(script.format(edit), names)
+        d, other = names["d"], cls(logits=scale)
+        return d, [d.log_prob(value), d.entropy(), distributions.kl_divergence(d, other), d.mode]
+
+    (ours, outputs), (oracle, expected) = outcome(Categorical), outcome(distributions.Categorical)
+    torch.testing.assert_close(outputs, expected)
+    assert_frequencies(ours.sample((5000,))[..., 1], oracle.probs.reshape(-1, 4)[1])
+    for output, wanted in zip(outputs, expected, strict=True):
+        try:
+            gradient = torch.autograd.grad(wanted.sum(), given, retain_graph=True)
+        except RuntimeError:  # It has no gradient, or the edit overwrote what backward needs.
+            continue
+        torch.testing.assert_close(
+            torch.autograd.grad(output.sum(), given, retain_graph=True), gradient
+        )
+
+
+@both_kinds
+def test_an_action_that_is_masked_afterwards_is_never_drawn(device, kind):
+    with torch.inference_mode():
+        d = Categorical(**{kind: torch.ones(4, device=device)})
+        d.probs[:3] = 0
+        assert d.sample((200,)).unique().tolist() == [3]
+        d.probs = torch.tensor([1, -1.0, 0, 0], device=device)
+        with pytest.raises(InvalidDistributionError, match="a negative weight, -1"):
+            d.sample()
+
+
+@pytest.mark.parametrize("cls", [Categorical, distributions.Categorical])
+def test_the_divergence_from_a_masked_action_is_infinite(cls):
+    p, mask = Categorical(torch.ones(2)), torch.tensor([1.0, 0])
+    masked_later = cls(logits=torch.zeros(2))
+    masked_later.probs = mask
+    for q in (cls(mask), masked_later):
+        assert distributions.kl_divergence(p, q) == math.inf
+    assert distributions.kl_divergence(p, cls(logits=torch.tensor([0.0, -200]))).isfinite()
+
+
+def test_it_takes_either_probs_or_logits_and_building_it_draws_nothing():
     given, state = torch.ones(2), torch.get_rng_state()
-    with pytest.raises(TypeError):
-        Categorical(given)
     for arguments in ({}, {"probs": given, "logits": given}, {"probs": given[0]}):
         with pytest.raises(ConfigurationError, match="either probs= or logits="):
             Categorical(**arguments)
