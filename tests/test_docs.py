@@ -221,7 +221,7 @@ def test_the_readme_lists_every_page():
 
 @pytest.mark.parametrize("page", PAGES)
 def test_no_block_escapes_these_tests(page):
-    """A `py` block needs a package that the tests do without: test_frameworks.py runs it."""
+    """A `py` block needs another package or an earlier job, so a test of its own runs it."""
     assert "```" not in prose(page)
     kinds = set(re.findall(r"^```(\w*)", PAGES[page], re.M)[::2])
     assert kinds <= {"python", "py", "sh", "bash", "yaml", "text"}

@@ -3,6 +3,7 @@
 import copy
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -13,6 +14,7 @@ import internals
 import pytest
 import safetensors.numpy
 import torch
+from manual import blocks
 from support import ROOT, Net, assert_same, batches, exact, plain_step
 from torch import nn, optim
 
@@ -279,6 +281,108 @@ def test_parameters_go_by_name_if_they_moved_and_by_order_if_they_were_renamed(t
         model = start(names)
         fleet.load_model(tmp_path)
         assert_equal(model[first].weight, saved["a"].weight)
+
+
+def start_with_tables(*names):
+    if internals.has_job():
+        fleet.stop_worker()
+    fleet.init()
+    model = nn.ModuleDict({name: nn.Embedding(5, 2, sparse=True) for name in names})
+    fleet.distributed_optimizer(optim.SGD(fleet.distributed_model(model).parameters()))
+    return model
+
+
+@pytest.mark.parametrize(("others", "strict"), [(["user"], True), ([], True), ([], False)])
+def test_a_match_by_order_warns_with_both_names_and_is_in_the_result(
+    tmp_path, caplog, others, strict
+):
+    saved = start_with_tables(*others, "author")
+    fleet.save_persistables(tmp_path)
+    assert (fleet.load_model(tmp_path).by_order, caplog.text) == ({}, "")
+    model = start_with_tables(*others, "music")
+    result = fleet.load_model(tmp_path, strict=strict)
+    assert_equal(model.music(torch.arange(5)), saved.author.weight)
+    assert result.by_order == {"music.weight": "author.weight"}
+    for text in (caplog.text, str(result), repr(result)):
+        assert "music.weight" in text and "author.weight" in text and "user" not in text
+
+
+def test_a_new_table_keeps_its_rows_where_the_load_is_not_strict(tmp_path):
+    start_with_tables("user", "author")
+    fleet.save_persistables(tmp_path)
+    model = start_with_tables("user", "music")
+    fresh = model.music(torch.arange(5))
+    result = fleet.load_model(tmp_path, strict=False)
+    assert (result, result.by_order) == ((["music.weight"], ["author.weight"], []), {})
+    assert_equal(model.music(torch.arange(5)), fresh)
+
+
+@pytest.mark.parametrize(
+    "make", [lambda: nn.Linear(2, 2, bias=False), lambda: nn.Parameter(torch.ones(2))]
+)
+def test_parameters_with_no_name_of_their_own_are_warned_of_once_one_is_gone(
+    tmp_path, caplog, make
+):
+    def start(count):
+        fleet.init()
+        parts = [make() for _ in range(count)]
+        fleet.distributed_optimizer(optim.SGD(getattr(part, "weight", part) for part in parts))
+        return parts
+
+    start(3)
+    fleet.save_persistables(tmp_path)
+    assert (fleet.load_model(tmp_path).by_order, caplog.text) == ({}, "")
+    fleet.stop_worker()
+    start(2)
+    assert len(fleet.load_model(tmp_path, strict=False).by_order) == 2
+    assert "by their order" in caplog.text
+
+
+def test_the_result_of_a_load_is_still_a_tuple_of_three_lists(tmp_path):
+    start_with_tables("author")
+    fleet.save_persistables(tmp_path)
+    start_with_tables("music")
+    missing, unexpected, mismatched = result = fleet.load_model(tmp_path)
+    assert result == (missing, unexpected, mismatched) == ([], [], [])
+    assert list(result._asdict()) == ["missing", "unexpected", "mismatched"]
+    for again in (pickle.loads(pickle.dumps(result)), copy.deepcopy(result)):
+        assert (again, again.by_order) == (result, {"music.weight": "author.weight"})
+    earlier = pickle.loads(b"\x80\x02cfleetps.worker.matching\nUnmatched\n]]]\x87\x81.")
+    assert (earlier, earlier.by_order, type(earlier)) == (result, {}, type(result))
+
+
+@pytest.mark.parametrize(
+    "features", [["user", "music", "item"], ["item", "user", "a", "b"], ["music", "item", "user"]]
+)
+def test_the_recipe_for_a_new_feature_keeps_the_scores_and_trains_on(
+    tmp_path, monkeypatch, features
+):
+    monkeypatch.chdir(tmp_path)
+    recipe = blocks("py")["docs/checkpoints.md-0"]
+    definitions, _, tuesday = recipe.partition("old, new = ")
+    ids, names = torch.randint(50, (64, 4)), {}
+    batch = dict(zip(["user", "item", "music", "a"], ids.T, strict=True)) | {"b": ids[:, 0]}
+
+    def train(model, optimizer):
+        for _ in range(20):
+            optimizer.minimize((model(batch) - ids.sum(1) % 2).square().mean())
+        fleet.barrier_worker()
+        return model(batch).detach()
+
+    exec(definitions, names)
+    model = fleet.distributed_model(names["Model"](["user", "item"]))
+    scores = train(model, fleet.distributed_optimizer(optim.Adam(model.parameters(), lr=0.02)))
+    fleet.save_persistables("monday")
+    fleet.save_inference_model("monday-export")
+    fleet.stop_worker()
+
+    fleet.init(servers=2)
+    exec("old, new = " + tuesday.replace('["user", "music", "item"]', repr(features)), names)
+    model, layer = names["model"], names["model"].hidden.weight
+    assert_equal(model(batch), scores)
+    train(model, names["optimizer"])
+    assert layer.ne(0).any(0).all()
+    assert all(table.num_rows() for table in model.tables.values())
 
 
 def test_a_parameter_in_no_optimizer_is_saved_with_the_buffers(tmp_path):

@@ -117,7 +117,14 @@ def _match(job: Job, mine: list[ParameterSpec], saved: m.Contents, strict: bool)
             "strict=False loads what matches."
         )
     if any(found.unmatched):
-        log.warning("%s is loaded, except for:\n%s", saved.folder, found.unmatched)
+        log.warning("%s is loaded, except for:\n%s", saved.folder, Unmatched(*found.unmatched))
+    if by_order := found.unmatched.by_order:
+        log.warning(
+            "some parameters take their values from %s by their order, and not by name: %s. If one "
+            "of them is new, it gets another's values. Give it a name of its own in the model and "
+            "load with strict=False, or initialize it again after the load.",
+            saved.folder, matching.name_pairs(by_order),
+        )  # fmt: skip
     return found
 
 
