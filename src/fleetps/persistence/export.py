@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
-import safetensors.torch
 from torch import Tensor, nn
 
 from fleetps.embedding.named import table_modules
@@ -17,7 +16,7 @@ from fleetps.protocol.specs import Floats, Ids
 from fleetps.serving.keys import weights_of
 from fleetps.training import discovery
 from fleetps.training.job import Job
-from fleetps.util import signals
+from fleetps.util import signals, tensor_files
 
 log = logging.getLogger(__name__)
 
@@ -30,17 +29,17 @@ def save(job: Job, root: Path, model: nn.Module | None) -> None:
     with job.operation_lock.for_saving():
         for machine in job.machines:
             machine.before_save()
-        weights = _weights(job, model := _find_model(job, model))
+        weights = tensor_files.to_bytes(_weights(job, model := _find_model(job, model)))
         with signals.interruptible:  # This may take minutes, and it changes nothing in the job.
             _write(root, model, weights)
     log.info("exported the model to %s", root)
 
 
-def _write(root: Path, model: nn.Module, weights: dict[str, Tensor]) -> None:
+def _write(root: Path, model: nn.Module, weights: bytes) -> None:
     data = folder.data_folder(root, save_id := folder.new_id())
     try:
         EXPORT.prepare(root, save_id)
-        folder.write_durably(data / WEIGHTS, safetensors.torch.save(weights))
+        folder.write_durably(data / WEIGHTS, weights)
         tables: dict[str, ExportedTable] = {}
         for name, table in {m.name: m._table for m in table_modules(model)}.items():
             file = f"table-{len(tables)}.safetensors"  # A table's name never becomes a path.
@@ -89,10 +88,7 @@ def _weights(job: Job, model: nn.Module) -> dict[str, Tensor]:
         for group in plan.dense
         for parameter, values in zip(group.parameters, group.unflatten(group.read(0)), strict=True)
     }
-    return {
-        key: on_servers.get(id(value), value).detach().to("cpu", copy=True).contiguous()
-        for key, (_, value) in weights_of(model).items()
-    }
+    return {key: on_servers.get(id(value), value) for key, (_, value) in weights_of(model).items()}
 
 
 def _pieces(table: Table) -> Iterator[tuple[Ids, Floats]]:

@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import TypeVar
 
-import safetensors.torch
+import safetensors
 from torch import Tensor, nn
 from torch.utils import swap_tensors
 
@@ -15,6 +15,7 @@ from fleetps.formats.folder import check_files, damaged, data_folder, os_error
 from fleetps.formats.matching import Unmatched
 from fleetps.serving.keys import weights_of
 from fleetps.serving.mapped_table import MappedTable
+from fleetps.util import tensor_files
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -88,7 +89,7 @@ def _open(
     data = data_folder(folder, saved.id)
     try:
         check_files(folder, saved.id, saved.files, verify)
-        weights = safetensors.torch.load_file(data / WEIGHTS)
+        weights = tensor_files.from_file(data / WEIGHTS)
     except (safetensors.SafetensorError, RuntimeError) as error:
         raise damaged(data / WEIGHTS, f"cannot be read as safetensors ({error})") from None
     except OSError as error:

@@ -39,9 +39,6 @@ class OperationLock:
         self._loan = threading.Lock()  # A thread holds it while its turn is lent.
         self._may_borrow = False
 
-    def is_free(self) -> bool:
-        return "unlocked" in repr(self.lock)
-
     def __enter__(self) -> None:
         if signals.is_intruding():
             raise FleetError(

@@ -10,7 +10,6 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
@@ -21,6 +20,7 @@ from fleetps.protocol.messages import WorkerState
 from fleetps.protocol.specs import Bytes
 from fleetps.training import discovery, named_tables
 from fleetps.training.plan import Plan, PlannedParameter
+from fleetps.util import tensor_files
 from fleetps.util.torch_compat import persistent_buffers
 
 log = logging.getLogger(__name__)
@@ -69,7 +69,7 @@ def set_buffers(plans: list[Plan], files: WorkerState, only_new_models: bool) ->
     saved = _from_bytes(files, BUFFERS)
     for name, buffer in _buffers(plans, only_new_models):
         if name in saved and saved[name].shape == buffer.shape:
-            buffer.data.copy_(saved[name])
+            _set(buffer, saved[name])
         elif saved and only_new_models and not isinstance(buffer, nn.Parameter):
             log.warning("buffer %s is not in the servers' checkpoint, and keeps its value.", name)
     discovery.models.update(dict.fromkeys(discovery.models, True))
@@ -92,6 +92,19 @@ def set_optimizer_state(plan: Plan, files: WorkerState, places: dict[str, str] |
         else:
             _place_step(state, groups[id(parameter)], parameter)
             plan.optimizer.state[parameter] = state
+
+
+def _set(buffer: Tensor, saved: Tensor) -> None:
+    if buffer.layout is torch.strided:
+        buffer.data.copy_(saved.to_dense())
+        return
+    is_blocked = buffer.layout in (torch.sparse_bsr, torch.sparse_bsc)
+    blocks = buffer.values().shape[1:3] if is_blocked else None
+    entries = saved.to(buffer.device, buffer.dtype).to_sparse(
+        layout=buffer.layout, blocksize=blocks
+    )
+    with torch.no_grad():  # The `.data` of a sparse tensor is a copy.
+        (buffer if buffer.is_sparse else buffer.resize_as_sparse_(entries)).copy_(entries)
 
 
 def _place_step(state: dict[str, Any], group: dict[str, Any], parameter: Tensor) -> None:
@@ -159,12 +172,8 @@ def _buffers(plans: list[Plan], only_new_models: bool = False) -> Iterator[tuple
 
 
 def _to_bytes(tensors: dict[str, Tensor]) -> Bytes:
-    copies = {
-        name: tensor.detach().to_dense().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-    return np.frombuffer(safetensors.torch.save(copies), np.uint8)
+    return np.frombuffer(tensor_files.to_bytes(tensors), np.uint8)
 
 
 def _from_bytes(files: WorkerState, key: str) -> dict[str, Tensor]:
-    return safetensors.torch.load(files[key].tobytes()) if key in files else {}
+    return tensor_files.from_bytes(files[key].tobytes()) if key in files else {}
