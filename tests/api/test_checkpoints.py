@@ -146,6 +146,20 @@ def test_a_load_in_mid_run_rolls_everything_back_each_time(tmp_path):
         assert_equal(run.train(2, 9).everything(), later)
 
 
+@pytest.mark.parametrize("is_new_job", [False, True])
+@pytest.mark.parametrize(("make", "mode"), [(adam, "geo"), (on_the_worker, "async")])
+def test_training_goes_on_after_a_load_under_inference_mode(tmp_path, make, mode, is_new_job):
+    strategy = exact(mode=mode, k_steps=3)
+    run = Run(make=make, strategy=strategy).train(0, 5)
+    fleet.save_persistables(tmp_path)
+    ten = run.train(5, 10).everything()
+    if is_new_job:
+        run = Run(seed=1, make=make, strategy=strategy)
+    with torch.inference_mode():
+        fleet.load_model(tmp_path)
+    torch.testing.assert_close(run.train(5, 10).everything(), ten, rtol=1e-4, atol=1e-4)
+
+
 def test_a_load_before_wrapping_reaches_the_model_when_it_is_wrapped(tmp_path):
     ten = Run(make=on_the_worker).train(0, 10).everything()
     Run(2, make=on_the_worker).train(0, 5)

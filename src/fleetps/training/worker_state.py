@@ -152,7 +152,8 @@ def _unflatten(value: Any, tensors: dict[str, Tensor], parameter: Tensor) -> Any
     if "map" in value:
         return {key: _unflatten(item, tensors, parameter) for key, item in value["map"].items()}
     device = "cpu" if value["stays_on_cpu"] else parameter.device
-    return tensors[value["tensor"]].to(device, copy=True)
+    with torch.inference_mode(False):  # The optimizer could not update an inference tensor.
+        return tensors[value["tensor"]].to(device, copy=True)
 
 
 def _buffers(plans: list[Plan], only_new_models: bool = False) -> Iterator[tuple[str, Tensor]]:
