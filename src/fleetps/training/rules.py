@@ -1,7 +1,7 @@
 """Which of torch's optimizers the servers run, and how a parameter group describes itself."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from torch import optim
@@ -20,6 +20,7 @@ class Rule:
     fields: tuple[str, ...]
     # torch's name for each column of state, in order, and the option that it depends on, if any.
     state: tuple[tuple[str, str | None], ...]
+    initial_sum: float | None = None  # It is given where the groups' own values do not count.
 
     @property
     def runs_on_worker(self) -> bool:
@@ -28,6 +29,8 @@ class Rule:
     def settings(self, group: Group, key: str) -> RuleSettings:
         """The group's hyper-parameters as they stand now, for `_native.Settings`."""
         values = {field: group[field] for field in self.fields if field in group}
+        if "initial_accumulator_value" in self.fields:
+            values["initial_accumulator_value"] = self.initial_state(group, "sum")
         if "betas" in values:
             values["beta1"], values["beta2"] = values.pop("betas")
         for field, value in values.items():
@@ -37,6 +40,13 @@ class Rule:
                     f"{key} has {field}={value}. Nothing was pushed. Check its scheduler."
                 )
         return self.kernel, values
+
+    def initial_state(self, group: Group, name: str) -> float:
+        """What torch's state starts from. On the servers all state starts from zero."""
+        if name != "sum":
+            return 0.0
+        start = group["initial_accumulator_value"] if self.initial_sum is None else self.initial_sum
+        return float(start)
 
     def state_names(self, group: Group) -> list[str]:
         return [name for name, option in self.state if option is None or group[option]]
@@ -85,4 +95,7 @@ SERVER_RULES = ", ".join(rule.name for rule in _RULES.values())
 
 def rule_of(optimizer: optim.Optimizer) -> Rule:
     """Goes by the exact type. A subclass may step in its own way, so it runs on the worker."""
+    if type(optimizer) is optim.Adagrad:  # It starts every group from its constructor's value.
+        start = optimizer.defaults["initial_accumulator_value"]
+        return replace(_RULES[optim.Adagrad], initial_sum=start)
     return _RULES.get(type(optimizer)) or Rule(type(optimizer).__name__, "add", (), ())
