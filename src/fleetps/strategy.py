@@ -24,6 +24,8 @@ _COMMUNICATOR_KEYS = (
     "runtime_split_send_recv",
     "launch_barrier",
     "lr_decay_steps",
+    "use_ps_gpu",
+    "heter_worker_device_guard",
 )
 _TRANSPILER_DEFAULTS = {
     "slice_var_up": True,
@@ -142,10 +144,17 @@ class DistributedStrategy:
                 raise ConfigurationError(f"strategy.{name} is {value!r}. Set it to {expected}.")
         elif name not in (known := self._other_names()):
             raise _unknown(type(self).__name__, name, [*_FIELDS, *known])
+        if name == "mode":
+            self.__dict__.pop("_sync_k_steps", None)
         super().__setattr__(name, value)
 
     def _other_names(self) -> list[str]:
         return ["a_sync", "sync_mode", "a_sync_configs"]
+
+    @property
+    def _asks_for_geo_in_sync(self) -> bool:
+        """`_sync_k_steps` exists while `a_sync` is set to False, and has Paddle's `k_steps`."""
+        return bool(self.__dict__.get("_sync_k_steps"))
 
     @property
     def a_sync(self) -> bool:
@@ -153,8 +162,10 @@ class DistributedStrategy:
 
     @a_sync.setter
     def a_sync(self, value: bool) -> None:
-        if _flag("a_sync", value) != self.a_sync:
-            self.mode = "async" if value else "sync"
+        if not _flag("a_sync", value):
+            self.mode, self.__dict__["_sync_k_steps"] = "sync", 0
+        elif not self.a_sync:
+            self.mode = "geo" if self._asks_for_geo_in_sync else "async"
 
     @property
     def sync_mode(self) -> bool:
@@ -166,9 +177,10 @@ class DistributedStrategy:
 
     @property
     def a_sync_configs(self) -> dict[str, Any]:
-        """Merges on assignment. A positive `k_steps` means geo mode."""
+        """Merges on assignment. A positive `k_steps` means geo mode, unless `a_sync` is False."""
         unused: dict[str, Any] = self.__dict__.get("_communicator", {})
-        return {"k_steps": self.k_steps if self.mode == "geo" else -1} | unused
+        is_given = self.mode == "geo" or self._asks_for_geo_in_sync
+        return {"k_steps": self.k_steps if is_given else -1} | unused
 
     @a_sync_configs.setter
     def a_sync_configs(self, configs: Mapping[str, Any]) -> None:
@@ -178,10 +190,12 @@ class DistributedStrategy:
                 raise _unknown("a_sync_configs", key, ["k_steps", *_COMMUNICATOR_KEYS])
             _say_once_unused(key)
         if "k_steps" in configs:
-            if not _is_count(configs["k_steps"], -1, 0):
-                self.k_steps, self.mode = configs["k_steps"], "geo"
-            elif self.mode == "geo":
-                self.mode = "async"
+            if is_geo := not _is_count(configs["k_steps"], -1, 0):
+                self.k_steps = configs["k_steps"]
+            if "_sync_k_steps" in self.__dict__:
+                self.__dict__["_sync_k_steps"] = self.k_steps if is_geo else 0
+            elif is_geo or self.mode == "geo":
+                self.mode = "geo" if is_geo else "async"
         self.__dict__["_communicator"] = self.__dict__.get("_communicator", {}) | unused
 
 
@@ -228,6 +242,11 @@ def check_strategy(strategy: DistributedStrategy) -> None:
     if not isinstance(strategy, DistributedStrategy):
         raise ConfigurationError(
             f"the strategy is a {type(strategy).__name__}. Pass a fleet.DistributedStrategy."
+        )
+    if strategy._asks_for_geo_in_sync:
+        raise ConfigurationError(
+            f"k_steps={strategy.k_steps} in strategy.a_sync_configs asks for geo mode, but "
+            "strategy.a_sync is False. Set a_sync to True first, or drop k_steps for sync mode."
         )
     if strategy.mode == "geo" and (strategy.max_staleness is not None or strategy.lookahead):
         field = "lookahead" if strategy.lookahead else "max_staleness"

@@ -1,9 +1,11 @@
 """Strategies, role makers and launch variables."""
 
+import copy
 import dataclasses
 
 import internals
 import pytest
+import torch
 
 from fleetps import ConfigurationError, fleet
 
@@ -30,6 +32,47 @@ def test_paddles_fields_are_views_of_the_mode():
     strategy.a_sync_configs = {"k_steps": 8}
     strategy.a_sync = config.geo_sgd_mode = True
     assert (strategy.mode, config.mode, config.geo_sgd_need_push_nums) == ("geo", "geo", 100)
+
+
+@pytest.mark.parametrize(("field", "value"), [("a_sync", False), ("sync_mode", True)])
+def test_k_steps_without_a_sync_is_refused_as_in_paddle(field, value):
+    strategy, sgd = (
+        fleet.DistributedStrategy(),
+        torch.optim.SGD([torch.nn.Parameter(torch.ones(1))]),
+    )
+    setattr(strategy, field, value)
+    strategy.a_sync_configs = {"k_steps": 100}
+    assert (strategy.a_sync, strategy.a_sync_configs["k_steps"]) == (False, 100)
+    with pytest.raises(ConfigurationError, match=r"k_steps=100 .*a_sync is False"):
+        fleet.distributed_optimizer(sgd, strategy)
+    for name, mended, mode in [
+        ("a_sync", False, "sync"),
+        ("a_sync_configs", {"k_steps": 0}, "sync"),
+        ("mode", "sync", "sync"),
+        ("a_sync", True, "geo"),
+    ]:
+        other = copy.copy(strategy)
+        setattr(other, name, mended)
+        fleet.init(strategy=other)
+        assert other.mode == mode
+
+
+def test_paddles_settings_for_other_hardware_are_said_to_have_no_effect(caplog):
+    strategy = fleet.DistributedStrategy(a_sync=False)
+    strategy.a_sync_configs = {"use_ps_gpu": 1, "heter_worker_device_guard": "gpu"}
+    assert (strategy.mode, strategy.a_sync_configs["use_ps_gpu"]) == ("sync", 1)
+    assert caplog.text.count("has no effect") == 2
+
+
+def test_role_makers_take_paddles_arguments(processes):
+    fleet.PaddleCloudRoleMaker(is_collective=False, init_gloo=True, path="gloo")
+    place = {"current_id": 1, "server_endpoints": processes.serve()}
+    with pytest.raises(ConfigurationError, match="worker_num or worker_endpoints"):
+        fleet.UserDefinedRoleMaker(**place)
+    workers = ["127.0.0.1:6003", "127.0.0.1:6004"]
+    fleet.init(fleet.UserDefinedRoleMaker(False, True, worker_endpoints=workers, **place))
+    fleet.init_worker()
+    assert (fleet.worker_index(), fleet.worker_num()) == (1, 2)
 
 
 def test_paddles_tuning_is_accepted_merged_and_said_once_to_have_no_effect(caplog):

@@ -47,6 +47,9 @@ class UserDefinedRoleMaker:
     fleet.init(fleet.UserDefinedRoleMaker(
         current_id=0, role=fleet.Role.WORKER, worker_num=2, server_endpoints=["10.0.0.5:6174"]
     ))
+
+    Workers open no port, so `worker_endpoints` only counts them where `worker_num` is left out.
+    Collectives go through the servers, so Gloo's `init_gloo` and `path` change nothing.
     """
 
     __module__ = "fleetps.cluster.roles"  # Users' pickles name it by this path.
@@ -54,16 +57,27 @@ class UserDefinedRoleMaker:
     def __init__(
         self,
         is_collective: bool = False,
+        init_gloo: bool = False,
         *,
         current_id: int = 0,
         role: Role = Role.WORKER,
-        worker_num: int,
+        worker_num: int | None = None,
         server_endpoints: str | Iterable[str],
+        worker_endpoints: str | Iterable[str] = (),
+        path: str | None = None,
     ) -> None:
         refuse_collective(is_collective)
         if role not in (Role.WORKER, Role.SERVER):
             raise ConfigurationError(f"role is {role!r}. Use fleet.Role.WORKER or SERVER.")
         servers = parse_endpoints(server_endpoints, "server_endpoints")
+        if worker_num is None:
+            if not worker_endpoints:
+                raise ConfigurationError(
+                    "the role maker cannot tell how many workers there are. Pass worker_num or "
+                    "worker_endpoints."
+                )
+            listed = worker_endpoints
+            worker_num = len(listed.split(",") if isinstance(listed, str) else list(listed))
         env.in_range(worker_num, "worker_num", 1, MAX_WORKERS)
         peers = worker_num if role == Role.WORKER else len(servers)
         env.in_range(current_id, "current_id", 0, peers - 1)
@@ -74,11 +88,15 @@ class PaddleCloudRoleMaker:
     """The place that the environment gives, as `fleet.init()` finds it with no role maker.
 
     fleet.init(fleet.PaddleCloudRoleMaker())
+
+    Collectives go through the servers, so Gloo's `init_gloo` and `path` change nothing.
     """
 
     __module__ = "fleetps.cluster.roles"  # Users' pickles name it by this path.
 
-    def __init__(self, is_collective: bool = False) -> None:
+    def __init__(
+        self, is_collective: bool = False, *, init_gloo: bool = False, path: str | None = None
+    ) -> None:
         refuse_collective(is_collective)
 
 
