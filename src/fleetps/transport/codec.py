@@ -35,10 +35,10 @@ MAX_RECEIVED_FRAME_BYTES = 4 * MAX_FRAME_BYTES
 _MAGIC = b"FPS"
 _PREFIX = _MAGIC + bytes([VERSION])
 _MAX_INLINE_ARRAY_BYTES = 32 << 10
-_MAX_INLINE_BYTES = MAX_FRAME_BYTES // 4
 _MIN_MEAN_PART_BYTES = 256 << 10
-# An array above a frame's limit is cut into frames of this size, whose memory ZeroMQ uses again.
-_CUT_BYTES = 4 << 20
+# A larger array is cut into frames of this size, whose memory ZeroMQ uses again. Its heartbeat
+# hears only whole frames, so on a slow link a large one would end the connection every time.
+_CUT_BYTES = _MAX_INLINE_BYTES = 4 << 20
 # A dtype's position here is its msgpack extension type.
 _DTYPES = (np.dtype("<f4"), np.dtype("<i8"), np.dtype("<f8"), np.dtype("u1"), np.dtype("<u2"))
 _CODES = {dtype: code for code, dtype in enumerate(_DTYPES)}
@@ -96,8 +96,7 @@ def encode(message: ToServer | ToWorker, arena: _native.Arena | None = None) -> 
         first = len(frames)
         for piece in pieces:
             data = np.ascontiguousarray(piece).data.cast("B")
-            size = _CUT_BYTES if len(data) > MAX_FRAME_BYTES else MAX_FRAME_BYTES
-            frames.extend(data[at : at + size] for at in range(0, len(data), size))
+            frames.extend(data[at : at + _CUT_BYTES] for at in range(0, len(data), _CUT_BYTES))
         return Ext(code + _FRAMED, _FRAME_RANGE.pack(first, len(frames)))
 
     frames[0] = _PREFIX + msgspec.msgpack.encode(message, enc_hook=pack_array)
@@ -108,7 +107,7 @@ def encode(message: ToServer | ToWorker, arena: _native.Arena | None = None) -> 
 def _pieces(parts: list[Floats]) -> list[Floats]:
     """Joins the parts, unless they would be cut into frames anyway and are worth one each."""
     nbytes = sum(part.nbytes for part in parts)
-    if len(parts) == 1 or nbytes > max(MAX_FRAME_BYTES, len(parts) * _MIN_MEAN_PART_BYTES):
+    if len(parts) == 1 or nbytes > max(_CUT_BYTES, len(parts) * _MIN_MEAN_PART_BYTES):
         return [part for part in parts if part.size] or parts
     return [buffers.joined(parts, np.float32)]
 
