@@ -1,4 +1,4 @@
-"""The recipes of docs/accelerate.md, run in sync mode, which has an exact answer."""
+"""The recipes of docs/accelerate.md, which train in sync mode where that gives an exact answer."""
 
 import importlib.util
 import re
@@ -10,11 +10,16 @@ from torch import nn
 from torch.utils.data import DistributedSampler
 
 import fleetps
+from fleetps import fleet
 
 PAGE = (ROOT / "docs" / "accelerate.md").read_text()
 ACCELERATE, LIGHTNING = re.findall(r"```py(?:thon)?\n(.*?)```", PAGE, re.S)
 START = "torch.manual_seed(0)\nfleet.init(strategy=fleet.DistributedStrategy(mode='sync'))"
 USERS = torch.arange(2048) % 100
+
+needs_lightning = pytest.mark.skipif(
+    not importlib.util.find_spec("lightning"), reason="pip install lightning"
+)
 
 
 def new_model():
@@ -77,10 +82,75 @@ def test_accelerate_trains_and_resumes_as_plain_torch_does(processes):
     assert_trained_as(fleetps.load_inference_model(new_model(), exported), *expected)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("lightning"), reason="pip install lightning")
+@needs_lightning
 def test_lightning_trains_and_resumes_as_plain_torch_does(processes):
     recipes = [LIGHTNING.replace("max_epochs=3", f"max_epochs={n}") for n in (1, 2)]
     exported = train_on_two_workers_and_resume_on_one(processes, *recipes)
     expected = in_plain_torch(lightnings_share, [2, 1])
     model = fleetps.load_inference_model(nn.ModuleDict({"net": new_model()}), exported)
     assert_trained_as(model.net, *expected)
+
+
+SCORING = """
+class Scored(Model):
+    def __init__(self):
+        super().__init__()
+        self.stock = torch.nn.Embedding(100, 1, sparse=True)
+
+    def predict_step(self, batch):
+        return (self.net(batch[0]) + self.stock(batch[0]))[:, 0]
+
+    def training_step(self, batch):
+        return (self.predict_step(batch) - batch[1]).square().mean()
+
+    def validation_step(self, batch):
+        self.log("loss", self.training_step(batch), sync_dist=True)
+
+    test_step = validation_step
+
+
+fleet.init()
+users = torch.arange(256) % 100
+loader = DataLoader(TensorDataset(users, users % 3 / 2), batch_size=32)
+saving = lightning.pytorch.callbacks.ModelCheckpoint("checkpoints", "{epoch}", save_top_k=-1)
+trainer = lightning.Trainer(
+    strategy=FleetStrategy(), devices=fleet.worker_num(), max_epochs=3, callbacks=saving
+)
+model, found = Scored(), []
+if fleet.worker_num() > 1:
+    trainer.fit(model, loader)
+for call, epoch in ("validate", 0), ("test", 1), ("predict", 0), ("predict", 2), ("test", 2):
+    result = getattr(trainer, call)(model, loader, ckpt_path=f"checkpoints/epoch={epoch}.ckpt")
+    found.append((epoch, torch.cat(result) if call == "predict" else result[0]["loss"]))
+torch.save(found, f"{fleet.worker_index()}-of-{fleet.worker_num()}.pt")
+fleet.stop_worker()
+"""
+
+
+def scores_of(checkpoint, users):
+    """Computes them in plain torch, from the servers' checkpoint alone."""
+    fleet.init()
+    model = nn.ModuleDict({"net": new_model(), "stock": nn.Embedding(100, 1, sparse=True)})
+    fleet.distributed_optimizer(torch.optim.Adam(fleet.distributed_model(model).parameters()))
+    fleet.load_model(checkpoint)
+    _, rows = model.net[0].export()
+    fleet.stop_worker()
+    return (model.net[1](rows[users]) + model.stock(users))[:, 0].detach()
+
+
+@needs_lightning
+def test_lightning_evaluates_the_checkpoint_that_it_is_given(processes):
+    """It does so after `fit` on two async workers, and in a new job that has not trained."""
+    (processes.folder / "score.py").write_text(LIGHTNING.partition("fleet.init()")[0] + SCORING)
+    processes.torchrun(2, "score.py", CUDA_VISIBLE_DEVICES="").finish()
+    processes.python("score.py", CUDA_VISIBLE_DEVICES="").finish()
+    users, folder = USERS[:256], processes.folder / "checkpoints"
+    scores = [scores_of(folder / f"epoch={epoch}.ckpt.servers", users) for epoch in range(3)]
+    assert not scores[0].allclose(scores[2], atol=0.01)
+    for worker, workers in (0, 2), (1, 2), (0, 1):
+        for epoch, found in torch.load(processes.folder / f"{worker}-of-{workers}.pt"):
+            if isinstance(found, float):
+                loss = (scores[epoch] - users % 3 / 2).square().mean().item()
+                assert found == pytest.approx(loss, rel=1e-5)
+            else:
+                torch.testing.assert_close(found, scores[epoch][worker::workers])
