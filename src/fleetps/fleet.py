@@ -262,7 +262,8 @@ def load_model(dirname: str | os.PathLike[str], *, strict: bool = True) -> Unmat
 
     Call it on every worker: it is loaded once, and each takes up the values. A worker that is
     restarted or starts late goes on from the live tables. With `strict=False` it loads what matches
-    the model, and returns the names that are `missing`, `unexpected` and `mismatched`.
+    the model, and returns the names that are `missing`, `unexpected` and `mismatched`. The result's
+    `by_order` has the parameters that took the values saved under another name.
     """
     return checkpoint.load(job.if_worker(), dirname, strict)
 

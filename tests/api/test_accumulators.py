@@ -32,3 +32,15 @@ def test_sums_start_where_the_plain_optimizer_starts_them(kind, mode):
         optimizer.minimize(model(batch))
         plain_step(oracle(batch), plain)
     assert_same(model, oracle)
+
+
+def test_adagrads_state_dict_has_the_sums_of_the_plain_optimizer():
+    model = Net(sparse=False)
+    oracle = copy.deepcopy(model)
+    plain = grouped(torch.optim.Adagrad, oracle)
+    optimizer = fleet.distributed_optimizer(grouped(torch.optim.Adagrad, model), exact())
+    for batch in batches(2):
+        optimizer.minimize(model(batch))
+        plain_step(oracle(batch), plain)
+        torch.testing.assert_close(optimizer.state_dict()["state"], plain.state_dict()["state"])
+        optimizer.load_state_dict(copy.deepcopy(plain.state_dict()))

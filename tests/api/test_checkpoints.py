@@ -321,6 +321,17 @@ def test_a_match_by_order_warns_with_both_names_and_is_in_the_result(
         assert "music.weight" in text and "author.weight" in text and "user" not in text
 
 
+def test_a_model_that_adopts_a_checkpoint_under_other_names_is_warned(tmp_path, caplog):
+    start_with_tables("user", "author")
+    fleet.save_persistables(tmp_path)
+    fleet.stop_worker()
+    fleet.init()
+    fleet.load_model(tmp_path)
+    model = nn.ModuleDict({name: nn.Embedding(5, 2, sparse=True) for name in ("user", "music")})
+    fleet.distributed_optimizer(optim.SGD(fleet.distributed_model(model).parameters()))
+    assert "'music.weight' from 'author.weight'" in caplog.text
+
+
 def test_a_new_table_keeps_its_rows_where_the_load_is_not_strict(tmp_path):
     start_with_tables("user", "author")
     fleet.save_persistables(tmp_path)

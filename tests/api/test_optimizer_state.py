@@ -80,6 +80,16 @@ def test_a_reset_or_an_edit_acts_on_the_servers_state(edit, strategy):
     compare(edit, momentum, **strategy)
 
 
+def test_a_sum_that_is_set_before_the_first_step_counts():
+    def script(wrap):
+        weight = nn.Parameter(torch.zeros(2))
+        (inner := optim.Adagrad([weight], 1.0)).state[weight]["sum"][0] = 3
+        plain_step(weight.sum(), wrap(inner))
+        return weight
+
+    like_torch(script)
+
+
 @pytest.mark.parametrize("reset", ["clear", "delete", "a fresh optimizer"])
 def test_a_named_tables_state_can_be_reset_and_its_rows_keep_their_ages(reset):
     table = SparseEmbedding("t", 3, init_scale=0, entry=CountFilterEntry(2))
@@ -106,7 +116,8 @@ def test_a_state_dict_leaves_a_named_tables_state_as_it_is():
     optimizer = fleet.distributed_optimizer(optim.SGD(table.parameters(), 1, 1), exact())
     for _ in range(3):
         optimizer.minimize(table(torch.tensor([0])).sum())
-        assert (saved := optimizer.state_dict())["state"] == {}
+        saved = optimizer.state_dict()
+        assert saved["state"] == {}
         optimizer.load_state_dict(saved)
     assert table.export()[1].item() == -6
 

@@ -35,11 +35,11 @@ def train(model, optimizer, steps=3):
 @pytest.mark.parametrize("scripted", ["the tower", "the table too"])
 def test_a_scripted_model_trains_and_loads(scripted):
     def script(wrap):
-        model = tower()
+        model = source = tower()
         if scripted == "the tower":
             model[1] = torch.jit.script(model[1])
         else:
-            model = torch.jit.script(model)
+            model = torch.jit.script(source)
         start = {key: value.clone() for key, value in model.state_dict().items()}
         train(model, optimizer := wrap(optim.SGD(model.parameters(), 0.1)))
         model.load_state_dict(start)

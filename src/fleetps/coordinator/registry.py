@@ -6,6 +6,7 @@ from itertools import zip_longest
 from fleetps.coordinator.conditions import Call, Replies, WaitCondition, Waiting
 from fleetps.coordinator.membership import Membership
 from fleetps.errors import InitializerReplacedError, ModelMismatchError, ServerUnavailableError
+from fleetps.formats.matching import name_pairs
 from fleetps.protocol.limits import MAX_TABLES
 from fleetps.protocol.messages import Create, Declaration, Declare, Declared, Process, WorkerState
 from fleetps.protocol.specs import ParameterSpec, belongs_to, dense_sizes
@@ -32,6 +33,14 @@ class ModelRegistry:
             entry.warning = f"is not in {source}, and starts from this worker's values"
         elif [p.local for p in entry.parameters] != [p.local for p in declaration.parameters]:
             entry.warning = "has moved into or out of geo mode, and lacks its optimizer state"
+        pairs = zip(declaration.parameters, entry.parameters, strict=True)
+        by_order = {a.name: b.name for a, b in pairs if a.name and b.name and a.name != b.name}
+        if by_order and (source := self._shard.source):
+            also = f"{entry.warning}. It also " if entry.warning else ""
+            entry.warning = (
+                f"{also}takes values from {source} by their order, and not by name: "
+                f"{name_pairs(by_order)}. To match by name, call load_model after wrapping"
+            )
         return entry
 
     def create(self, process: Process, request: Create) -> None:

@@ -76,10 +76,9 @@ class SparseTable {
       if (placed.numbers[i] == kNoRow) continue;
       RowHeader& header = directory.header(placed.numbers[i]);
       header.last_step = static_cast<uint32_t>(directory.step);
-      // A row that is given optimizer state is past its first update.
-      if (column > 0 && !header.has_state && any_of(values + i * count, count)) {
-        header.has_state = 1, header.updates = std::max<uint32_t>(header.updates, 1);
-      }
+      // A row that is given optimizer state, other than zeros, is past its first update.
+      if (column == 1) header.has_state = any_of(values + i * count, count);
+      if (header.has_state && header.updates == 0) header.updates = 1;
     }
     directory.trim();
     return placed.refused;

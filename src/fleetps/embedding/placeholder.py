@@ -1,5 +1,6 @@
 """The parameter that optimizers hold in a table's stead. Its `.grad` is the table's gradient."""
 
+import copy
 import weakref
 from typing import Any, NoReturn
 
@@ -30,7 +31,7 @@ class TableParameter(nn.Parameter):
     @grad.setter
     def grad(self, gradient: Tensor | None) -> None:
         if (table := self._fleetps_table()) is None or table.placeholder is not self:
-            Tensor.grad.__set__(self, gradient)  # type: ignore[misc,union-attr]
+            Tensor.grad.__set__(self, gradient)  # type: ignore[union-attr]
         else:
             table.gradient.set(gradient)
 
@@ -54,9 +55,7 @@ class TableParameter(nn.Parameter):
         return parameter
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if id(self) not in memo:
-            memo[id(self)] = self._ordinary().__deepcopy__({})
-        return memo[id(self)]
+        return copy.deepcopy(self._ordinary(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._ordinary().__reduce_ex__(protocol)

@@ -4,8 +4,8 @@ torch shows every call on these tensors to `__torch_function__`. Lookups through
 step, make no such call, so a model that leaves its weight alone pays nothing.
 """
 
+import copy
 import functools
-import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
@@ -59,7 +59,7 @@ def _on_call(cls: type, call: Any, types: Any, args: Any = (), kwargs: Any = Non
                 table.note_edit()
             for made in _tensors([result]):
                 if type(made) is Tensor and torch_compat.share_memory(made, tensor):
-                    as_view(made, table)
+                    _make_view(made, table)
     return result
 
 
@@ -76,7 +76,7 @@ class WeightView(Tensor):
     """A tensor over the weight's memory, such as its `.data`, which a script may keep for long."""
 
     __torch_function__: Any = classmethod(_on_call)
-    _fleetps_table: "weakref.ref[StockTable]"
+    _fleetps_weight: Tensor  # A fresh optimizer gives the same weight another table.
 
     def _ordinary(self) -> Tensor:
         if table := _table_of(self):
@@ -87,9 +87,7 @@ class WeightView(Tensor):
             return self.detach().requires_grad_(self.requires_grad)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
-        if id(self) not in memo:
-            memo[id(self)] = self._ordinary().__deepcopy__(memo)
-        return memo[id(self)]
+        return copy.deepcopy(self._ordinary(), memo)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._ordinary().__reduce_ex__(protocol)
@@ -101,8 +99,8 @@ class WeightView(Tensor):
 _OURS = TableWeight, WeightView
 
 
-def as_view(tensor: Tensor, table: StockTable) -> None:
-    vars(tensor)["_fleetps_table"] = weakref.ref(table)
+def _make_view(tensor: Tensor, table: StockTable) -> None:
+    vars(tensor)["_fleetps_weight"] = table.placeholder
     tensor.__class__ = WeightView
 
 
@@ -121,10 +119,10 @@ def tracing_error(label: str) -> FleetError:
 
 
 def _table_of(tensor: Tensor) -> StockTable | None:
-    table = tensor._fleetps_table() if isinstance(tensor, _OURS) else None
-    # A view outlives the job, and even the table that its weight belonged to.
-    is_live = table and vars(table.placeholder).get("_fleetps_table") is weakref.ref(table)
-    return cast(StockTable, table) if is_live else None
+    """There is none once the job has ended, and the weight is an ordinary parameter again."""
+    weight = tensor._fleetps_weight if isinstance(tensor, WeightView) else tensor
+    table = weight._fleetps_table() if isinstance(weight, TableWeight) else None
+    return cast(StockTable, table) if table and isinstance(table.placeholder, TableWeight) else None
 
 
 def _before_read(table: StockTable) -> None:

@@ -45,7 +45,8 @@ class LocalRows(TrainedRows):
         while True:
             with self._lock:
                 piece = sparse.read_changed(self._rows, now, since, first, self.piece_rows)
-            yield torch.from_numpy(piece.ids), torch.from_numpy(piece.rows)
+            if len(piece.ids):
+                yield torch.from_numpy(piece.ids), torch.from_numpy(piece.rows)
             if piece.next is None:
                 break
             first = piece.next

@@ -5,6 +5,7 @@ so it can only be reset. In geo mode the inner optimizer keeps the dense state a
 """
 
 import copy
+import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -134,7 +135,9 @@ class ServerState(defaultdict[Any, State]):
         """Takes the state that new groups had before wrapping to the servers."""
         for holder in _holders(new):
             states = [dict.get(self, parameter) or {} for parameter in holder.parameters]
-            if not holder.is_named and any(map(_steps, states)):
+            start = functools.partial(new.rule.initial_state, holder.group, "sum")
+            is_set = any(_steps(s) or ("sum" in s and (s["sum"] != start()).any()) for s in states)
+            if is_set and not holder.is_named:
                 _upload(new, holder, states)
 
     def forget(self, plan: Plan | None = None) -> None:
@@ -212,7 +215,7 @@ def _upload(plan: Plan, holder: _Holder, states: list[State]) -> None:
         values = [
             torch.zeros_like(parameter)
             if state.get(name) is None
-            else state[name].to_dense().float() - _base(plan, holder.group, name)
+            else state[name].to_dense().float() - plan.rule.initial_state(holder.group, name)
             for parameter, state in zip(holder.parameters, states, strict=True)
         ]
         for value in values:
@@ -242,7 +245,7 @@ def _download(plan: Plan, holder: _Holder) -> list[State]:
                 continue
             if rule.name != "SGD":
                 state["step"] = step if rule.name == "SparseAdam" else torch.tensor(float(step))
-            state[name] = value + _base(plan, holder.group, name)
+            state[name] = value + plan.rule.initial_state(holder.group, name)
     return states
 
 
@@ -267,8 +270,3 @@ def _out_of_reach(label: str, name: str) -> FleetError:
 
 def _steps(state: State) -> int:
     return int(state.get("step", state.get("momentum_buffer") is not None))
-
-
-def _base(plan: Plan, group: Group, name: str) -> float:
-    """What torch's state starts from. On the servers all state starts from zero."""
-    return float(group["initial_accumulator_value"]) if name == "sum" else 0.0

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import msgspec
 from torch import Tensor, nn
+from torch.jit import ScriptModule
 from torch.optim import Optimizer
 
 from fleetps import _native, ops
@@ -186,6 +187,8 @@ def warn_of_dense_embeddings(plan: Plan, survey: discovery.Survey) -> None:
 
 
 def _is_stock_table(plan: Plan, parameter: nn.Parameter, survey: discovery.Survey) -> bool:
+    if any(isinstance(owner, ScriptModule) for owner in survey.owners[id(parameter)]):
+        return False  # TorchScript reads a weight's memory unseen, so it must always be current.
     if modules := survey.embeddings(parameter):
         is_sparse = any(module.sparse for module in modules)
         return is_sparse or (plan.moves_dense_embeddings and _can_move(plan, parameter, survey))

@@ -175,7 +175,7 @@ def is_saved_for_backward(parameter: Tensor) -> bool:
 
 def keeping_versions(tensors: Sequence[Tensor]) -> contextlib.AbstractContextManager[object]:
     """Hides from autograd that the block changes the tensors."""
-    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))  # type: ignore[return-value]
+    return torch.autograd._unsafe_preserve_version_counter(tuple(tensors))
 
 
 def renew_gradient_node(parameter: nn.Parameter) -> None:
