@@ -100,6 +100,25 @@ def test_accumulation_clipping_and_zeroed_gradients():
     assert_close(model.state_dict(), oracle.state_dict())
 
 
+def test_a_stock_weight_is_read_edited_and_trained_whole():
+    oracle = Net(sparse=False)
+    model = copy.deepcopy(oracle).to(GPU)
+    strategy, seen = exact(remote_embeddings="all"), []
+    optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.1), strategy)
+    plain = optim.SGD(oracle.parameters(), 0.1)
+    for each, its_optimizer, move in [(model, optimizer, moved), (oracle, plain, tuple)]:
+        weight = each.table.weight
+        for step, batch in enumerate(batches(4)):
+            (each(move(batch)) + (weight.square().mean() if step % 2 else 0)).backward()
+            weight.grad[:3] = 0
+            weight.grad = weight.grad / 2
+            its_optimizer.step()
+            its_optimizer.zero_grad()
+            weight.data[step:].mul_(0.9)
+        seen.append((weight.detach().cpu(), each.table(torch.arange(Net.ROWS).to(weight.device))))
+    assert_close(*seen)
+
+
 def test_a_cleared_gradient_touches_no_row():
     table = fleetps.SparseEmbedding("cleared", 2).to(GPU)
     optimizer = fleet.distributed_optimizer(optim.SGD(table.parameters(), 0.1), exact())
@@ -115,7 +134,7 @@ def test_a_nonfinite_gradient_is_named_even_if_it_arose_after_backward():
     with pytest.raises(NonFiniteGradientError, match=r"'hidden.bias' has inf at \[1\]"):
         optimizer.minimize(model.out.weight.sum() + model.hidden.bias[1] * math.inf)
     model.table(torch.tensor([31, 7])).sum().backward()
-    model.table.weight.grad.data[1, 2].fill_(math.nan)
+    model.table.weight.grad.data[7, 2].fill_(math.nan)
     with pytest.raises(NonFiniteGradientError, match=r"'table.weight' has nan at id 7, column 2"):
         optimizer.step()
     fleet.barrier_worker()
@@ -308,7 +327,7 @@ def test_a_bad_id_or_a_late_move_is_an_ordinary_error():
     with pytest.raises(IndexError, match="id 40 is outside the 40 rows"):
         model.table(torch.tensor([40], device=GPU))
     model.cpu()
-    with pytest.raises(FleetError, match=r"'table.weight' was edited, moved"):
+    with pytest.raises(FleetError, match=r"'table.weight' became .* on cpu"):
         model.table(torch.tensor([1]))
     with pytest.raises(ConfigurationError, match=r"'hidden.weight' became .* on cpu"):
         optimizer.step()
@@ -373,4 +392,4 @@ def test_the_last_replys_weights_are_on_their_way_before_a_step_waits(monkeypatc
         mine.zero_grad()
         assert sizes == ([wanted, "wait"] if step else ["wait"])
         theirs.minimize(models[1](batch))
-        assert_close(*(model.out.state_dict() for model in models))
+        assert_close(*(list(model.out.parameters()) for model in models))

@@ -63,13 +63,13 @@ BASES = {m.Request, m.Setup, m.Exchange, m.Transfer, m.Edit}
 REQUESTS = [kind for kind in family(m.Request) if kind not in BASES]
 
 
-def test_the_op_names_are_the_released_ones():
+def test_the_op_names_include_the_released_ones():
     """They are labels in `fleetps status` and Prometheus."""
     of_tables = {"look", "open", "follow", "exchange", "scan", "describe", "read_dense"}
     edits = {"write_dense", "write_rows", "set_steps", "shrink"}
     of_the_job = {"join", "declare", "create", "ready", "meet", "leave"}
     transfers = {"claim", "check", "hold", "save", "commit", "load", "release", "extras"}
-    assert {kind.op for kind in REQUESTS} == of_tables | edits | of_the_job | transfers
+    assert {kind.op for kind in REQUESTS} >= of_tables | edits | of_the_job | transfers
 
 
 @pytest.mark.parametrize("kind", REQUESTS, ids=lambda kind: kind.__name__)

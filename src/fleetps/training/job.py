@@ -153,8 +153,7 @@ class Job(Worker):
         """Every worker brings the trained values home, and then the servers drop the tables."""
         self.barrier(call := "distributed_optimizer with a fresh optimizer")
         for machine in replaced:
-            machine.finish()
-            machine.successor = successor
+            machine.finish(successor)
             self.machines.remove(machine)
             self.plans.remove(machine.plan)
             for spec, parameter, _ in machine.plan.entries:

@@ -249,7 +249,7 @@ class StepMachine:
         for table in self.plan.stock_tables:
             table.discard_edits()
 
-    def finish(self) -> None:
+    def finish(self, successor: str | None = None) -> None:
         """Leaves the model an ordinary one, with the servers' values."""
         self._hooks.close()
         with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
@@ -258,6 +258,7 @@ class StepMachine:
                 steps.callback(self._undo_rewrite, table)
                 steps.callback(table.verify)
                 steps.callback(table.expire)
+            steps.callback(setattr, self, "successor", successor)
             self.refresh()
         self.pipeline.warn_if_full()
 
@@ -310,6 +311,8 @@ class StepMachine:
             self.mode.state.is_live = False
 
     def _undo_rewrite(self, table: StockTable) -> None:
+        if not self.successor:
+            table.gradient.set(None)  # Only a fresh optimizer has a use for it.
         placeholder.detach(table)
         for module, its_table in self.plan.rewrites:
             if its_table is table:
