@@ -85,6 +85,7 @@ class SparseEmbedding(_InJob):
 
     @lookup.uncompiled
     def forward(self, input: Tensor) -> Tensor:
+        self._refuse_proxy(input)
         return lookup.through_jagged(input, self._embed)
 
     def _embed(self, input: Tensor) -> Tensor:
@@ -132,6 +133,7 @@ class SparseEmbeddingBag(_InJob):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
+        self._refuse_proxy(input)
         table, unknown_as_zeros = self._source()
         options = self.mode, self.include_last_offset, self._padding
         input, bags = lookup.Bags(offsets, per_sample_weights, *options).unnest(input)

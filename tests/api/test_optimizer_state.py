@@ -80,6 +80,21 @@ def test_a_reset_or_an_edit_acts_on_the_servers_state(edit, strategy):
     compare(edit, momentum, **strategy)
 
 
+def test_an_entry_follows_the_steps_and_keeps_a_scripts_own_names():
+    def script(wrap):
+        weight, seen = nn.Parameter(torch.zeros(2)), []
+        optimizer = wrap(optim.Adam([weight], 0.1))
+        plain_step(weight.sum(), optimizer)
+        entry = optimizer.state[weight]
+        for _ in range(3):
+            entry["visits"] = entry.get("visits", 0) + 1
+            plain_step(weight.sum(), optimizer)
+            seen.append(copy.deepcopy(entry))
+        return seen, optimizer.state_dict()["state"]
+
+    like_torch(script)
+
+
 def test_a_sum_that_is_set_before_the_first_step_counts():
     def script(wrap):
         weight = nn.Parameter(torch.zeros(2))

@@ -69,6 +69,7 @@ READS = {
     "safetensors": lambda m: safetensors.torch.load(safetensors.torch.save(m.state_dict())),
     "from_pretrained": lambda m: nn.Embedding.from_pretrained(m.table.weight)(IDS),
     "parameter": lambda m: copy.deepcopy(nn.Embedding(40, 5, _weight=m.table.weight.data))(IDS),
+    "constructor": lambda m: torch.as_tensor(m.table.weight, dtype=torch.float64).detach(),
     "inference": lambda m: torch.inference_mode()(lambda: m.table.weight.data[1:].sum(0))(),
 }
 
@@ -120,8 +121,7 @@ def test_copies_and_printed_weights_are_ordinary():
 def test_a_model_that_leaves_its_weight_alone_sends_nothing_more():
     model = Net()
     optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.1), exact())
-    kept = model.state_dict()
-    before = internals.requests_sent()
+    kept, sent = model.state_dict(), []
     for batch in batches(5):
         weight = model.table.weight
         assert (weight.shape, weight.device, len(weight)) == ((40, 5), torch.device("cpu"), 40)
@@ -129,7 +129,8 @@ def test_a_model_that_leaves_its_weight_alone_sends_nothing_more():
         nn.utils.clip_grad_norm_(model.parameters(), 0.1)
         optimizer.step()
         optimizer.zero_grad()
-    assert internals.requests_sent() - before == 2 * 5, kept.keys()
+        sent.append(internals.requests_sent())
+    assert np.diff(sent).tolist() == [2] * 4, kept.keys()
 
 
 def test_a_read_fetches_only_the_rows_that_changed(monkeypatch):
@@ -162,6 +163,7 @@ def test_a_read_is_right_after_the_step_count_has_gone_back():
     like_torch(script)
 
 
+SCRIPTED = torch.jit.CompilationUnit("def f(x):\n  return x.square().mean()\n").f
 LOSSES = {
     "tied": lambda m, b: functional.cross_entropy(m.table(IDS) @ m.table.weight.T, IDS.flip(0)),
     "l2": lambda m, b: m(b) + sum(p.square().sum() for p in m.parameters()) / 50,
@@ -171,6 +173,7 @@ LOSSES = {
     "sparse": lambda m, b: functional.embedding(b[0], m.table.weight, -1, sparse=True).sin().sum(),
     "frequency": lambda m, b: functional.embedding(IDS, m.table.weight, None, None, 2, True).sum(),
     "bag": lambda m, b: functional.embedding_bag(b[0], m.table.weight, sparse=True).square().sum(),
+    "script": lambda m, b: m(b) + SCRIPTED(*m.table.parameters()),
     "max": lambda m, b: functional.embedding_bag(b[0], m.table.weight, mode="max").square().sum(),
 }
 
@@ -190,6 +193,14 @@ def test_a_loss_that_reads_the_weight_trains(loss, compare):
 )
 def test_no_rule_is_lazy_on_a_dense_gradient(rule, compare):
     compare(lambda model, batch: (model(batch) + model.table.weight[0].sum(), None), rule)
+
+
+def test_a_hidden_read_that_began_too_late_to_be_foreseen_is_reported(caplog):
+    model = Net()
+    optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.1))
+    for step, batch in enumerate(batches(5)):
+        optimizer.minimize(LOSSES["script"](model, batch) if step > 1 else model(batch))
+    assert caplog.text.count("one step read old rows of 'table.weight'") == 1
 
 
 def test_sparse_adam_refuses_a_dense_gradient():

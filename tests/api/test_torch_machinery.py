@@ -130,6 +130,7 @@ TRANSFORMS = {
         torch.ones(1)
     ),
     "functional_call": with_parameters,
+    "fx": lambda model, ids: torch.fx.symbolic_trace(model)(ids),
     "export": lambda model, ids: torch.export.export(model, (ids,)).module()(ids.flip(0)),
 }
 

@@ -102,6 +102,8 @@ class RowGradient:
         self._hook: tuple[Node, RemovableHandle] | None = None
         self._sum: RowSums | Tensor | None = None  # A tensor is a dense gradient.
         self._shown: GradientTensor | None = None
+        # Whether an operation that read the weight itself has added to it, since this was reset.
+        self.is_from_a_read = self._has_delivered = False
         self.pushed: Tensor | None = None  # It is shown as `.grad` to the hooks after a step.
         self._every_id: RoutedIds | None = None
         self._lock = threading.RLock()  # Threads may run backward passes while another steps.
@@ -179,6 +181,7 @@ class RowGradient:
                 "looked-up rows."
             )
         with without_subclasses():
+            self._has_delivered = True
             if not torch.is_grad_enabled():
                 return self._for_torch(self._summed([part]))
             if rows is None:
@@ -223,6 +226,8 @@ class RowGradient:
                 )
             if not (placeholder.requires_grad and (parts or gradient is not None)):
                 return (None,)
+            if gradient is not None:
+                self.is_from_a_read, self._has_delivered = not self._has_delivered, False
             if gradient is not None and gradient.is_sparse:
                 parts, gradient = [*parts, _sparse_part(gradient)], None
             with self._lock:

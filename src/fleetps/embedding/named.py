@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from fleetps import ops
 from fleetps.embedding.table import Table, as_ids, name_id
@@ -62,9 +63,13 @@ class TableModule(nn.Module):
     def _transform_error(self) -> FleetError:
         return FleetError(
             f"{self._table.label} has its rows on the servers, so it cannot run under torch.func, "
-            "torch.export or TorchScript. Look the rows up first, and transform the rest of the "
-            "model. fleet.save_inference_model() exports all of it."
+            "torch.fx, torch.export or TorchScript. Look the rows up first, and transform the rest "
+            "of the model. fleet.save_inference_model() exports all of it."
         )
+
+    def _refuse_proxy(self, input: object) -> None:
+        if isinstance(input, Proxy):
+            raise self._transform_error()
 
     def _source(self) -> tuple[Table, bool]:
         """Returns the table, and whether an unknown id reads as zeros."""

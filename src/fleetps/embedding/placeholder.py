@@ -25,6 +25,7 @@ class TableParameter(nn.Parameter):
     def grad(self) -> Tensor | None:
         if (table := self._fleetps_table()) is None or table.placeholder is not self:
             return super().grad
+        table.is_access_open = False
         is_shown = table.gradient.is_shown and not is_read_for_a_fake_tensor()
         return table.gradient.get() if is_shown else None
 

@@ -7,13 +7,21 @@ subclass's own `forward`, its hooks and `isinstance` all keep working.
 import functools
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor, nn
+from torch.fx import Proxy
 
 from fleetps.embedding import lookup, weight
 from fleetps.embedding.stock import StockTable
 from fleetps.embedding.table import Table
 from fleetps.errors import FleetError
-from fleetps.util.torch_compat import own_parameters, reduce_as, version_of, without_subclasses
+from fleetps.util.torch_compat import (
+    is_captured,
+    own_parameters,
+    reduce_as,
+    version_of,
+    without_subclasses,
+)
 
 Stock = nn.Embedding | nn.EmbeddingBag
 
@@ -53,11 +61,16 @@ class Rewritten(nn.Module):
         """Returns the table, and whether an unknown id reads as zeros. Here none is unknown."""
         return self._fleetps_table, False
 
-    def _pulls_rows(self) -> bool:
+    def _pulls_rows(self, input: object) -> bool:
         """False while another tensor stands in for the weight, as under `functional_call`."""
         table = self._fleetps_table
         is_own = own_parameters(self).get("weight") is table.placeholder
-        return is_own and weight.is_plain_call(table)
+        return is_own and weight.is_plain_call(table) and not isinstance(input, Proxy)
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight" and not is_captured():
+            self._fleetps_table.note_access(not (self.training and torch.is_grad_enabled()))
+        return super().__getattr__(name)
 
     def register_parameter(self, name: str, param: nn.Parameter | None) -> None:
         if name == "weight" and param is not (table := self._fleetps_table).placeholder:
@@ -95,7 +108,7 @@ class Rewritten(nn.Module):
 class _Embedding(Rewritten, nn.Embedding):
     @lookup.uncompiled
     def forward(self, input: Tensor) -> Tensor:
-        if not self._pulls_rows():
+        if not self._pulls_rows(input):
             return super().forward(input)
         table, options = self._fleetps_table, (self.padding_idx, self.max_norm, self.norm_type)
         return lookup.through_jagged(input, table.embed, *options, super().forward)
@@ -106,7 +119,7 @@ class _EmbeddingBag(Rewritten, nn.EmbeddingBag):
     def forward(
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
-        if not self._pulls_rows():
+        if not self._pulls_rows(input):
             return super().forward(input, offsets, per_sample_weights)
         options = self.mode, self.include_last_offset, self.padding_idx
         input, bags = lookup.Bags(offsets, per_sample_weights, *options).unnest(input)

@@ -1,5 +1,6 @@
 """The table behind a stock embedding. Its weight is a copy of the rows, fetched when it is read."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from typing import NoReturn
@@ -17,6 +18,8 @@ from fleetps.errors import FleetError
 from fleetps.ops import transfer
 from fleetps.util import signals
 from fleetps.util.torch_compat import version_of, without_subclasses
+
+log = logging.getLogger(__name__)
 
 _NO_IDS = torch.empty(0, dtype=torch.int64, device="cpu")
 
@@ -42,6 +45,9 @@ class StockTable(Table):
         self._versions: Versions | None = None  # The source's, when the copy was last refreshed.
         self._steps_behind = 0  # A barrier or a load counts as several.
         self._reads_in_a_row = 0
+        self._was_read = False  # Since the last step, and by a call that fleetps saw.
+        self._steps_since_access = 2  # Since the script last took `.weight` from the module.
+        self._was_access_hidden = False  # Whether the next lookup or step came before its use.
         self._edited: Tensor | None = _NO_IDS  # None means that the hashes must be compared.
         self._stamp = 0, 0  # The weight's version and address, when it was last accounted for.
         self._lock = threading.RLock()
@@ -93,6 +99,36 @@ class StockTable(Table):
     def expire(self, is_step: bool = False) -> None:
         """Notes that the source's rows may have changed."""
         self._steps_behind += 1 if is_step else 2
+
+    def note_read(self) -> None:
+        self._was_read, self.is_access_open = True, False
+        self.refresh()
+
+    def note_access(self, is_evaluating: bool) -> None:
+        """The script has taken `.weight` from the module, perhaps for a call that torch hides.
+
+        `torch.tensor` and TorchScript are such calls. Only a training loop that takes it at each
+        step, and was seen to use it the last time, has the refresh left to that use. It most often
+        wants the shape or the device, which must cost nothing.
+        """
+        is_routine = self._steps_since_access <= 1 and not self._was_access_hidden
+        self._steps_since_access, self._was_access_hidden, self.is_access_open = 0, False, True
+        if is_evaluating or not is_routine:
+            self.refresh()
+
+    def after_step(self) -> None:
+        """A gradient from a read that torch hid shows that the next step will read it too."""
+        is_hidden = self.gradient.is_from_a_read and not self._was_read
+        if is_hidden and self._steps_behind > 1:
+            log.warning(
+                "one step read old rows of %s, through TorchScript or another call that fleetps "
+                "cannot see. Pass such a call weight[:], and not the weight itself.", self.label,
+            )  # fmt: skip
+        self.gradient.is_from_a_read = self._was_read = False
+        self._steps_since_access += 1
+        self._was_access_hidden |= self.is_access_open
+        if is_hidden:
+            self.refresh()
 
     def note_edit(self) -> None:
         """Notes that the copy, which was just refreshed, may have been changed."""
@@ -219,6 +255,7 @@ class StockTable(Table):
         self._versions = versions
 
     def _source_for(self, ids: Tensor, max_norm: float | None, norm_type: float) -> RowSource:
+        self._was_access_hidden |= self.is_access_open
         if self._edited is not _NO_IDS or self._current_stamp() != self._stamp:
             with self._lock:
                 self._check_form()

@@ -22,6 +22,7 @@ class Table:
         self.is_copied = False  # Whether a module of it has been deep-copied or unpickled.
         self.step: Callable[[], int] = int  # Gives its optimizer's global step, once it has one.
         self.version = version_of(placeholder)  # A script that edits the parameter raises that.
+        self.is_access_open = False  # The script has taken the parameter, and not yet used it.
         self.has_warned_of_mix = False
 
     @property

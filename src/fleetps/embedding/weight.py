@@ -41,6 +41,9 @@ def _on_call(cls: type, call: Any, types: Any, args: Any = (), kwargs: Any = Non
         is_about_values = getattr(call.__self__, "__name__", "") in _VIEW_PROPERTIES
     else:
         is_about_values = name not in _DESCRIPTIONS
+    for given in args[:2]:
+        if table := _table_of(given):
+            table.is_access_open = False
     if not is_about_values:
         with without_subclasses():
             return call(*args, **kwargs)
@@ -129,9 +132,8 @@ def _before_read(table: StockTable) -> None:
     if torch.jit.is_tracing():
         raise tracing_error(table.label)
     with torch_compat.without_transforms():
-        table.refresh()
-        if torch.is_grad_enabled():
-            table.gradient.watch_parameter()
+        table.note_read()
+        table.gradient.watch_parameter()
 
 
 def _tensors(values: Any) -> Iterator[Tensor]:

@@ -9,7 +9,7 @@ import functools
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import torch
 from torch import nn
@@ -26,6 +26,7 @@ from fleetps.training.rules import Group
 log = logging.getLogger(__name__)
 
 State = dict[str, Any]  # One parameter's.
+_Dict = TypeVar("_Dict", bound=type)
 
 
 class _Holder(NamedTuple):
@@ -45,47 +46,59 @@ class _Holder(NamedTuple):
         return table if isinstance(table, DenseGroup) else table.source  # type: ignore[return-value]
 
 
-class _NamedState(dict[str, Any]):
-    """A `SparseEmbedding`'s state as a script sees it. It has the step count alone."""
+_BY_KEY = "__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault"
+_WHOLE = "__iter__", "__len__", "__eq__", "__repr__", "keys", "values", "items", "update", "popitem"
 
-    label = "a SparseEmbedding"
+
+def _fetching_first(kind: _Dict) -> _Dict:
+    """Has the methods of a subclass of `dict` call its `fetch`, with their key if they have one."""
+
+    def wrapped(name: str) -> Callable[..., Any]:
+        def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+            self.fetch(*args[: name in _BY_KEY])
+            return getattr(dict, name)(self, *args, **kwargs)
+
+        return method
+
+    for name in (*_BY_KEY, *_WHOLE):
+        setattr(kind, name, wrapped(name))
+    return kind
+
+
+@_fetching_first
+class _Entry(dict[str, Any]):
+    """One parameter's state. A script may keep it across steps, and add names of its own."""
+
+    def __init__(self, owner: "ServerState", parameter: nn.Parameter, named: str | None) -> None:
+        self._owner, self._parameter = owner, parameter
+        self._named = named  # The label of a `SparseEmbedding`, which shows only its step count.
+
+    def fetch(self, name: str | None = None) -> None:
+        self._owner.fetch(self._parameter)
+
+    def clear(self) -> None:
+        self.fetch()
+        super().clear()
+
+    def copy(self) -> State:
+        return dict(self.items())
+
+    def __reduce__(self) -> Any:
+        return dict, (self.copy(),)
 
     def __missing__(self, name: str) -> NoReturn:
-        raise _out_of_reach(self.label, name)
+        raise _out_of_reach(self._named, name) if self._named else KeyError(name)
 
 
-def _fetching(method: str, takes_key: bool) -> Callable[..., Any]:
-    """Wraps a method of `dict`, so that what it needs has been fetched before it runs."""
-
-    def call(self: "ServerState", *args: Any, **kwargs: Any) -> Any:
-        self.fetch(*args[:takes_key])
-        return getattr(defaultdict, method)(self, *args, **kwargs)
-
-    return call
-
-
+@_fetching_first
 class ServerState(defaultdict[Any, State]):
-    """A table's entries are fetched at their first use after a step, and compared at the next."""
+    """A table's state is fetched at its first use after a step, and compared at the next step."""
 
     def __init__(self, plan: Plan) -> None:
         super().__init__(dict, plan.optimizer.state)
         self._plan, self.is_live = plan, True
-        # This has a copy of each fetched table's entries as they came. None stands for any.
+        # This has a copy of each fetched table's state as it came. None stands for any.
         self._fetched: dict[object, list[State] | None] = {}
-
-    __getitem__, __setitem__, __delitem__, __contains__, get, pop, setdefault = (
-        _fetching(name, True)
-        for name in (
-            "__getitem__", "__setitem__", "__delitem__", "__contains__", "get", "pop", "setdefault",
-        )
-    )  # fmt: skip
-    __iter__, __len__, __eq__, __repr__, keys, values, items, update, popitem = (
-        _fetching(name, False)
-        for name in (
-            "__iter__", "__len__", "__eq__", "__repr__", "keys", "values", "items", "update",
-            "popitem",
-        )
-    )  # fmt: skip
 
     def copy(self) -> Any:
         return defaultdict(dict, self.items())
@@ -99,24 +112,29 @@ class ServerState(defaultdict[Any, State]):
         self.replace({})
 
     def replace(self, entries: dict[Any, State], keeps_named: bool = False) -> None:
-        entries = dict(entries)
+        entries = {key: dict(entry.items()) for key, entry in entries.items()}
         super().clear()
         super().update(entries)
         for holder in self._holders():
-            if not (holder.is_named and (keeps_named or entries.get(holder.parameters[0]))):
-                self._fetched[holder.table] = None
-            else:
+            if holder.is_named and (keeps_named or entries.get(holder.parameters[0])):
                 self._drop(holder)
+            else:
+                self._fetched[holder.table] = None
 
     def fetch(self, parameter: object = None) -> None:
-        """Fetches the entries of that parameter's table, or of all tables."""
+        """Fetches the state of that parameter's table, or of all tables."""
         for holder in self._holders():
             is_wanted = parameter is None or any(p is parameter for p in holder.parameters)
-            if is_wanted and holder.table not in self._fetched:
-                states = _download(self._plan, holder)
-                self._fetched[holder.table] = copy.deepcopy(states)
-                pairs = zip(holder.parameters, states, strict=True)
-                super().update((p, state) for p, state in pairs if state)
+            if not is_wanted or holder.table in self._fetched:
+                continue
+            states = _download(self._plan, holder)
+            self._fetched[holder.table] = copy.deepcopy(states)
+            named = holder.table.label if holder.is_named else None
+            for each, state in zip(holder.parameters, states, strict=True):
+                entry = super().setdefault(each, _Entry(self, each, named))  # type: ignore[arg-type]
+                dict.update(entry, state)
+                if not dict.__len__(entry):
+                    super().pop(each)
 
     def send_edits(self) -> None:
         """Sets on the servers what the script has changed, and forgets what was fetched."""
@@ -126,15 +144,14 @@ class ServerState(defaultdict[Any, State]):
             self.replace(entries)
         for holder in self._holders() if self._fetched else ():
             if holder.table in self._fetched:
-                states = [dict.get(self, parameter) or {} for parameter in holder.parameters]
-                if not _are_equal(states, self._fetched[holder.table]):
+                if not _are_equal(states := self._held(holder), self._fetched[holder.table]):
                     _upload(self._plan, holder, states)
                 self._drop(holder)
 
     def upload_trained(self, new: Plan) -> None:
         """Takes the state that new groups had before wrapping to the servers."""
         for holder in _holders(new):
-            states = [dict.get(self, parameter) or {} for parameter in holder.parameters]
+            states = self._held(holder)
             start = functools.partial(new.rule.initial_state, holder.group, "sum")
             is_set = any(_steps(s) or ("sum" in s and (s["sum"] != start()).any()) for s in states)
             if is_set and not holder.is_named:
@@ -147,10 +164,22 @@ class ServerState(defaultdict[Any, State]):
     def _holders(self) -> Iterator[_Holder]:
         return _holders(self._plan) if self.is_live else iter(())
 
+    def _names(self) -> set[str]:
+        return {"step", *(name for name, _ in self._plan.rule.state)}
+
+    def _held(self, holder: _Holder) -> list[State]:
+        """The rule's own part of each entry, as it stands."""
+        entries, names = (dict.get(self, p, {}) for p in holder.parameters), self._names()
+        return [{n: v for n, v in dict.items(entry) if n in names} for entry in entries]
+
     def _drop(self, holder: _Holder) -> None:
         self._fetched.pop(holder.table, None)
         for parameter in holder.parameters:
-            super().pop(parameter, None)
+            if (entry := dict.get(self, parameter)) is not None:
+                for name in self._names():
+                    dict.pop(entry, name, None)
+                if type(entry) is dict and not entry:
+                    super().pop(parameter)
 
 
 def keep_on_servers(plan: Plan) -> ServerState:
@@ -167,9 +196,8 @@ def keep_on_servers(plan: Plan) -> ServerState:
         state.send_edits()
 
     def after_save(_: object, saved: dict[str, Any]) -> None:
-        named = [key for key, entry in saved["state"].items() if isinstance(entry, _NamedState)]
-        for key in named:
-            del saved["state"][key]
+        named = {id(dict.get(state, h.parameters[0])) for h in _holders(plan) if h.is_named}
+        saved["state"] = {k: v.copy() for k, v in saved["state"].items() if id(v) not in named}
         state.forget()
         if left_out := [t.label for t in plan.tables if not isinstance(t, StockTable)]:
             log.warning(
@@ -231,9 +259,7 @@ def _download(plan: Plan, holder: _Holder) -> list[State]:
     rule, table, steps = plan.rule, holder.table, holder.counter.steps()
     names, states = rule.state_names(holder.group), [State() for _ in steps]
     if not isinstance(table, DenseGroup | StockTable):
-        named = _NamedState({"step": steps[0]} if steps[0] and names else {})
-        named.label = table.label
-        return [named]
+        return [{"step": steps[0]} if steps[0] and names else {}]
     for column, name in enumerate(names, 1):
         if isinstance(table, DenseGroup):
             values = table.unflatten(table.read(column))

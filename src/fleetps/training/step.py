@@ -156,6 +156,8 @@ class StepMachine:
             for table in self.plan.stock_tables if self.phase is not Phase.COMPUTING else ():
                 table.expire(is_step=True)
             self.phase = before
+        for table in self.plan.stock_tables:
+            table.after_step()
         self.pipeline.raise_if_full()
         return loss if closure is None else inner_loss
 
