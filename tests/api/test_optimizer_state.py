@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 import signal
 from collections import defaultdict
 
@@ -56,6 +57,46 @@ def compare(between_steps, rule, **strategy):
 )
 def test_a_read_gives_the_servers_state_and_takes_no_step(read, rule, strategy):
     compare(read, rule, **strategy)
+
+
+def unpickled(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+@pytest.mark.parametrize("strategy", MODES)
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, unpickled])
+def test_a_copy_of_a_model_that_holds_its_optimizer_trains_on_by_itself(duplicate, strategy):
+    def train_a_copy(model, optimizer, _):
+        model.optimizer = optimizer
+        other = duplicate(model)
+        plain_step(full_loss(other, batches(1, seed=2)[0]), other.optimizer)
+        return other.state_dict()
+
+    compare(train_a_copy, momentum, **strategy)
+
+
+def test_a_shallow_copy_of_an_optimizer_steps_the_same_model():
+    def step_a_copy(model, optimizer, _):
+        plain_step(full_loss(model, batches(1, seed=2)[0]), copy.copy(optimizer))
+
+    compare(step_a_copy, momentum)
+
+
+def test_a_model_that_holds_its_optimizer_is_saved_after_the_job_with_a_warning(caplog):
+    model = Net()
+    model.optimizer = fleet.distributed_optimizer(momentum(model.parameters()))
+    model.optimizer.minimize(model(batches(1)[0]))
+    fleet.stop_worker()
+    assert_same(other := unpickled(model), model)
+    assert type(other.optimizer) is optim.SGD and not other.optimizer.state
+    assert "a copy of optimizer 0 lacks the state" in caplog.text
+
+
+def test_the_optimizer_of_a_named_table_refuses_to_be_copied():
+    table = SparseEmbedding("user", 2)
+    optimizer = fleet.distributed_optimizer(momentum(table.parameters()))
+    with pytest.raises(FleetError, match=r"'user' stays on the servers.*save_persistables"):
+        copy.deepcopy(optimizer)
 
 
 def halve(model, optimizer, _):

@@ -3,8 +3,9 @@
 import contextlib
 import copy
 import functools
+import logging
 import threading
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,6 +18,8 @@ from fleetps.training.job import Job, if_worker
 from fleetps.training.progress import Staleness
 from fleetps.training.step import StepMachine
 from fleetps.util import torch_compat
+
+log = logging.getLogger(__name__)
 
 
 def wrap(optimizer: Optimizer, strategy: DistributedStrategy | None) -> "DistributedOptimizer":
@@ -178,5 +181,23 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         """Replaces the groups' settings here, and the state on the servers, for every worker."""
         self._inner.load_state_dict(state_dict)
 
-    def __getstate__(self) -> NoReturn:
-        raise TypeError("a distributed optimizer cannot be pickled. Save its state_dict().")
+    def __copy__(self) -> "DistributedOptimizer":
+        """torch's shallow copy shares the groups and the state, and so acts as the original."""
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        """A copy, by deepcopy or pickle, is the plain optimizer with the servers' state."""
+        if self._machine:
+            plan, state = self._machine.plan, self._machine.mode.state
+            if named := [table for table in plan.tables if table not in plan.stock_tables]:
+                raise FleetError(
+                    f"{plan.key} cannot be copied or pickled, since the state of {named[0].label} "
+                    "stays on the servers. Save with fleet.save_persistables(), or keep the "
+                    "optimizer out of the object that is copied."
+                )
+            if state is not None and not state.is_live:
+                log.warning(
+                    "a copy of %s lacks the state that went with its servers' tables. To train on "
+                    "from a copy, make it before fleet.stop_worker().", plan.key,
+                )  # fmt: skip
+        return torch_compat.reduce_as(type(self._inner), self._inner.__getstate__())
