@@ -5,6 +5,7 @@ import re
 
 import pytest
 import torch
+from accelerate import Accelerator
 from support import ROOT
 from torch import nn
 from torch.utils.data import DistributedSampler
@@ -80,6 +81,16 @@ def test_accelerate_trains_and_resumes_as_plain_torch_does(processes):
     exported = train_on_two_workers_and_resume_on_one(processes, recipe, recipe)
     expected = in_plain_torch(accelerates_share, [2, 1])
     assert_trained_as(fleetps.load_inference_model(new_model(), exported), *expected)
+
+
+def test_an_optimizer_that_accelerate_has_prepared_is_refused_and_left_as_it_was():
+    weight = nn.Parameter(torch.zeros(2))
+    prepared = Accelerator(cpu=True).prepare(inner := torch.optim.SGD([weight], 1.0))
+    with pytest.raises(fleetps.ConfigurationError, match=r"AcceleratedOptimizer.*Pass that inner"):
+        fleet.distributed_optimizer(prepared)
+    fleet.distributed_optimizer(inner).minimize(weight.sum())
+    fleet.stop_worker()
+    assert weight.tolist() == [-1, -1]
 
 
 @needs_lightning

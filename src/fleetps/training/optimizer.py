@@ -27,6 +27,12 @@ def wrap(optimizer: Optimizer, strategy: DistributedStrategy | None) -> "Distrib
         raise ConfigurationError(
             f"distributed_optimizer got a {type(optimizer).__name__}. Pass a torch optimizer."
         )
+    if not torch_compat.takes_hooks(optimizer):
+        raise ConfigurationError(
+            f"distributed_optimizer got a {type(optimizer).__name__}, which never ran "
+            "Optimizer.__init__ and so seems to wrap another optimizer. Pass that inner one, and "
+            "put the wrapper around the result."
+        )
     if strategy is not None:
         check_strategy(strategy)
     wrapper = vars(optimizer).get("_fleetps_wrapper", optimizer)

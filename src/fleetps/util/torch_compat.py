@@ -237,6 +237,11 @@ class OptimizerBase(Optimizer):
     _step_supports_amp_scaling = True  # GradScaler then calls `step` even when it would skip it.
 
 
+def takes_hooks(optimizer: Optimizer) -> bool:
+    """False for a wrapper, such as Accelerate's, that does not call `Optimizer.__init__`."""
+    return hasattr(optimizer, "_optimizer_load_state_dict_pre_hooks")
+
+
 def has_step_hooks(optimizer: Optimizer) -> bool:
     return bool(
         optimizer._optimizer_step_pre_hooks
