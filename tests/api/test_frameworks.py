@@ -1,5 +1,6 @@
 """The recipes of docs/accelerate.md, which train in sync mode where that gives an exact answer."""
 
+import functools
 import importlib.util
 import re
 
@@ -63,11 +64,17 @@ def in_plain_torch(share, workers_by_epoch):
     return rows, head
 
 
+def run(processes, script, workers):
+    """A recipe always loads the rows with the dense weights, so it must not be told otherwise."""
+    start = functools.partial(processes.torchrun, workers) if workers > 1 else processes.python
+    assert "of another time" not in start(script, CUDA_VISIBLE_DEVICES="").finish()
+
+
 def train_on_two_workers_and_resume_on_one(processes, first, second):
     for name, recipe in (("first.py", first), ("second.py", second)):
         (processes.folder / name).write_text(recipe.replace("fleet.init()", START))
-    processes.torchrun(2, "first.py", CUDA_VISIBLE_DEVICES="").finish()
-    processes.python("second.py", CUDA_VISIBLE_DEVICES="").finish()
+    run(processes, "first.py", workers=2)
+    run(processes, "second.py", workers=1)
     return processes.folder / "exported"
 
 
@@ -100,6 +107,32 @@ def test_lightning_trains_and_resumes_as_plain_torch_does(processes):
     expected = in_plain_torch(lightnings_share, [2, 1])
     model = fleetps.load_inference_model(nn.ModuleDict({"net": new_model()}), exported)
     assert_trained_as(model.net, *expected)
+
+
+FITTING_AGAIN = """
+trainer = lightning.Trainer(
+    strategy=FleetStrategy(),
+    devices=2,
+    max_epochs=2,
+    accumulate_grad_batches=2,
+    gradient_clip_val=1.0,
+)
+trainer.fit(model, loader, ckpt_path="checkpoints/epoch=0-step=16.ckpt")
+fleet.barrier_worker()
+fleet.save_inference_model("exported")
+fleet.stop_worker()
+"""
+
+
+@needs_lightning
+def test_a_second_fit_in_one_job_goes_back_to_its_checkpoint(processes):
+    first = LIGHTNING.replace("fleet.init()", START).replace("save_last=True", "save_top_k=-1")
+    script = first.partition("\nfleet.barrier_worker()")[0] + FITTING_AGAIN
+    (processes.folder / "twice.py").write_text(script)
+    run(processes, "twice.py", workers=2)
+    model = nn.ModuleDict({"net": new_model()})
+    fleetps.load_inference_model(model, processes.folder / "exported")
+    assert_trained_as(model.net, *in_plain_torch(lightnings_share, [2, 2]))
 
 
 SCORING = """
@@ -153,8 +186,8 @@ def scores_of(checkpoint, users):
 def test_lightning_evaluates_the_checkpoint_that_it_is_given(processes):
     """It does so after `fit` on two async workers, and in a new job that has not trained."""
     (processes.folder / "score.py").write_text(LIGHTNING.partition("fleet.init()")[0] + SCORING)
-    processes.torchrun(2, "score.py", CUDA_VISIBLE_DEVICES="").finish()
-    processes.python("score.py", CUDA_VISIBLE_DEVICES="").finish()
+    run(processes, "score.py", workers=2)
+    run(processes, "score.py", workers=1)
     users, folder = USERS[:256], processes.folder / "checkpoints"
     scores = [scores_of(folder / f"epoch={epoch}.ckpt.servers", users) for epoch in range(3)]
     assert not scores[0].allclose(scores[2], atol=0.01)
