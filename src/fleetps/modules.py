@@ -47,7 +47,7 @@ class _InJob(TableModule):
     # A copy of the module, by deepcopy or pickle, is another handle on the same table.
     def __getstate__(self) -> dict[str, Any]:
         exported = self._table if self._table.source.is_exported else None
-        return state_without_parameters(self) | {"_table": exported}
+        return state_without_parameters(self) | {"_table": exported, "_step": self._table.step()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
@@ -55,7 +55,9 @@ class _InJob(TableModule):
             self._use(state["_table"])
         else:
             self._attach()
-        self._table.is_copied, self._copied_at = True, self._table.step()
+        table, step = self._table, vars(self).pop("_step", self._table.step())
+        table.is_copied, table.expects_rows = True, table.expects_rows or step > 0
+        self._copied_at = step if table.step() else 0
 
 
 class SparseEmbedding(_InJob):

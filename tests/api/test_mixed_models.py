@@ -2,6 +2,7 @@
 
 import copy
 import json
+import pickle
 
 import pytest
 import torch
@@ -171,3 +172,27 @@ print(table.weight.unique().tolist(), table(torch.arange(6)).unique().tolist())
 """
     for worker in processes.workers(2, processes.serve(2), "-c", script):
         assert worker.finish().endswith("[1110.0] [1110.0]\n")
+
+
+@pytest.mark.parametrize("has_rows", [False, True])
+@pytest.mark.parametrize("form", ["state_dict", "plain dict", "pickle"])
+def test_saved_weights_beside_an_empty_table_warn_at_the_first_lookup(form, has_rows, caplog):
+    trainer(model := named_model())()
+    rows, state, pickled = model[0].export(), model.state_dict(), pickle.dumps(model)
+    fleet.stop_worker()
+    fleet.init()
+    model = pickle.loads(pickled) if form == "pickle" else named_model()
+    if form != "pickle":
+        model.load_state_dict(state if form == "state_dict" else dict(state))
+    if has_rows:
+        model[0].assign(*rows)
+    model(IDS), model(IDS)
+    assert len(caplog.records) == caplog.text.count("table 'user' is empty") == (not has_rows)
+
+
+def test_an_older_pickle_of_the_running_model_warns(caplog):
+    (step := trainer(model := named_model()))()
+    pickled = pickle.dumps(model)
+    step()
+    pickle.loads(pickled)(IDS)
+    assert "table 'user' has only its latest rows" in caplog.text

@@ -43,6 +43,7 @@ class TableModule(nn.Module):
         table.version = version_of(table.placeholder)
         if prefix + "placeholder" not in state:
             return
+        table.expects_rows |= metadata.get(_STEP) != 0
         if table.step() not in (0, metadata.get(_STEP)):
             self._warn_of_mix("load_state_dict() brought back")
         elif self._copied_at is not None:
@@ -55,6 +56,18 @@ class TableModule(nn.Module):
                 "%s dense weights of another time, but %s has only its latest rows, which no copy "
                 "of a model holds. To keep a whole model and return to it, use "
                 "fleet.save_persistables() and fleet.load_model().", cause, self._table.label,
+            )  # fmt: skip
+
+    def _warn_if_empty(self) -> None:
+        """This waits for the first lookup, since a script may load the rows after the weights."""
+        table = self._table
+        table.expects_rows = False
+        if not (table.step() or table.has_warned_of_mix or table.source.num_rows()):
+            table.has_warned_of_mix = True
+            log.warning(
+                "the model was given saved weights, but %s is empty: no state_dict() or pickle of "
+                "a model holds its rows. Save with fleet.save_persistables(), and load with "
+                "fleet.load_model().", table.label,
             )  # fmt: skip
 
     def __prepare_scriptable__(self) -> NoReturn:
@@ -79,6 +92,8 @@ class TableModule(nn.Module):
                 raise self._transform_error()  # Only a cast or a move replaces it otherwise.
         elif is_transforming() or torch.jit.is_tracing():
             raise self._transform_error()
+        if table.expects_rows:
+            self._warn_if_empty()
         if table.version != (version := version_of(placeholder)):
             table.version = version
             if table.step():

@@ -24,6 +24,7 @@ class Table:
         self.version = version_of(placeholder)  # A script that edits the parameter raises that.
         self.is_access_open = False  # The script has taken the parameter, and not yet used it.
         self.has_warned_of_mix = False
+        self.expects_rows = False  # Trained dense weights were loaded since the last lookup.
 
     @property
     def is_on_host(self) -> bool:
