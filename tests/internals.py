@@ -9,6 +9,7 @@ from fleetps.training.remote_rows import RemoteRows
 
 # Places where a test may make something happen, as arguments of `monkeypatch.setattr`.
 WAITING_FOR_A_REPLY = Client, "wait"
+FETCHING_A_WEIGHT = RemoteRows, "read_changed"
 INSTALLING_A_LOAD = Loader, "install"
 CHECKING_A_FILE = folder, "check_file"
 

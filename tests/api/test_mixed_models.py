@@ -196,3 +196,23 @@ def test_an_older_pickle_of_the_running_model_warns(caplog):
     step()
     pickle.loads(pickled)(IDS)
     assert "table 'user' has only its latest rows" in caplog.text
+
+
+@pytest.mark.parametrize("read", ["state_dict", "ranking"])
+def test_a_rank_that_only_evaluates_tables_reads_their_trained_weight(read, processes, monkeypatch):
+    variables = {"WORLD_SIZE": "2", "FLEETPS_ENDPOINTS": ",".join(processes.serve(1))}
+    for name, value in (variables | {"RANK": "1"}).items():
+        monkeypatch.setenv(name, value)
+    model = nn.Sequential(nn.Embedding(5, 2, sparse=True))
+    optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.01), exact())
+    rank = torch.no_grad()(lambda: model(IDS) @ model[0].weight.T)
+    rank()
+    script = TRAINER.replace(", torch.nn.Linear(2, 1)", "")
+    other = processes.python("-c", script, RANK=0, MODE="async", **variables)
+    wait_until(lambda: "]]" in other.output, "the other worker has trained")
+    trained = torch.tensor(json.loads(other.output))
+    if read == "ranking":
+        torch.testing.assert_close(rank(), trained @ trained.T)
+    else:
+        assert torch.equal(model.state_dict()["0.weight"], trained)
+        assert optimizer.global_step == 30

@@ -2,6 +2,7 @@
 
 import copy
 import io
+import signal
 
 import internals
 import numpy as np
@@ -394,3 +395,24 @@ def test_dense_embeddings_that_are_most_of_a_step_are_named(rows, remote_embeddi
     for _ in range(3):
         optimizer.minimize(model(IDS).sum())
     assert caplog.text.count("such as '0.weight', are 100%") == len(caplog.records) == warns
+
+
+def test_a_signal_handler_may_take_a_state_dict_while_the_weight_is_fetched(monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        signal.raise_signal(signal.SIGUSR1)
+        return getattr(*internals.FETCHING_A_WEIGHT)(*arguments)
+
+    def script(wrap):
+        model, seen = Net(), []
+        optimizer, weight = wrap(optim.SGD(model.table.parameters(), 0.1)), model.table.weight
+        signal.signal(signal.SIGUSR1, lambda *_: model.state_dict())
+        monkeypatch.setattr(*internals.FETCHING_A_WEIGHT, interrupted)
+        for batch in batches(4):
+            plain_step(model(batch), optimizer)
+            seen.append(weight.tolist())
+        monkeypatch.undo()
+        signal.signal(signal.SIGUSR1, signal.SIG_DFL)
+        return seen
+
+    like_torch(script)

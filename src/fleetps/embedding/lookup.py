@@ -89,6 +89,8 @@ def _watched(table: Table, out: Tensor) -> Tensor:
     """Hooks the table's gradient, and casts `out` from float32, in which all sums are made."""
     if out.grad_fn is not None:
         table.gradient.watch(out.grad_fn.next_functions[0][0])
+    elif not torch.is_grad_enabled():
+        Table.evaluations[0] += 1
     dtype = table.placeholder.dtype
     return out if dtype is torch.float32 else out.to(dtype)
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.fx import Proxy
 
 from fleetps import ops
+from fleetps.dense import loads
 from fleetps.embedding.table import Table, as_ids, name_id
 from fleetps.errors import ConfigurationError, FleetError
 from fleetps.util.torch_compat import is_transforming, own_parameters, version_of
@@ -34,6 +35,7 @@ class TableModule(nn.Module):
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        loads.refresh_for(destination, [self._table])
         getattr(destination, "_metadata", {}).get(prefix[:-1], {})[_STEP] = self._table.step()
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:

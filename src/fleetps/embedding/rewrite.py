@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.fx import Proxy
 
+from fleetps.dense import loads
 from fleetps.embedding import lookup, weight
 from fleetps.embedding.stock import StockTable
 from fleetps.embedding.table import Table
@@ -81,9 +82,11 @@ class Rewritten(nn.Module):
             )
         super().register_parameter(name, param)
 
-    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        self._fleetps_table.verify()
-        super()._save_to_state_dict(*args, **kwargs)
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        (table := self._fleetps_table).verify()
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        loads.refresh_for(destination, [table])
+        table.refresh()
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
         """A load sets every row at once, even one whose value this worker has already."""

@@ -44,6 +44,8 @@ class StockTable(Table):
         self._hashes = _NO_IDS  # Of each row, as it was last fetched or sent.
         self._versions: Versions | None = None  # The source's, when the copy was last refreshed.
         self._steps_behind = 0  # A barrier or a load counts as several.
+        self.is_shared = False  # Whether other workers change the rows that lookups get.
+        self._evaluations = -1  # `Table.evaluations`, when the copy was last refreshed.
         self._reads_in_a_row = 0
         self._was_read = False  # Since the last step, and by a call that fleetps saw.
         self._steps_since_access = 2  # Since the script last took `.weight` from the module.
@@ -135,12 +137,22 @@ class StockTable(Table):
         self._edited, self._stamp = None, self._current_stamp()
 
     def refresh(self) -> None:
-        """Fetches the rows that have changed since the last time. Unsent edits put that off."""
-        with self._lock, without_subclasses():
-            if not (behind := self._steps_behind) or len(self._edits()):
+        """Fetches the rows that have changed since the last time. Unsent edits put that off.
+
+        An evaluation's lookups get other workers' updates, and the copy must be no older.
+        """
+        evaluations = self.evaluations[0]
+        is_evaluated = self.is_shared and evaluations != self._evaluations
+        is_evaluated = is_evaluated and self._edited is _NO_IDS and not torch.is_grad_enabled()
+        if not (self._steps_behind or is_evaluated):
+            return
+        # A signal handler may read the weight too, so it waits until the counts are right.
+        with signals.operation, self._lock, without_subclasses():
+            behind = self._steps_behind
+            if len(self._edits()):
                 return
             self._fetch()
-            self._steps_behind -= behind
+            self._steps_behind, self._evaluations = self._steps_behind - behind, evaluations
             self._reads_in_a_row = self._reads_in_a_row + 1 if behind == 1 else 0
         if self._reads_in_a_row == 3:
             self.gradient.warn_of_cost(

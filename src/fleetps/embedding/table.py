@@ -1,6 +1,7 @@
 """A sparse table as a module sees it: a source of rows, and a place for their gradient."""
 
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +15,9 @@ from fleetps.util.torch_compat import version_of
 
 
 class Table:
+    # This counts the lookups under `no_grad`, of any table. Assigning to a class would be slow.
+    evaluations: ClassVar[list[int]] = [0]
+
     def __init__(self, key: str, label: str, source: RowSource, placeholder: nn.Parameter) -> None:
         self.key, self.label = key, label  # Messages use the key, and errors use the label.
         self.source, self.dim = source, source.dim

@@ -59,6 +59,7 @@ def declare(worker: Worker, whole: Plan, plan: Plan, mode: ServerStep, is_fresh:
         worker_state.set_optimizer_state(plan, files, None)
     for stock in plan.stock_tables:
         placeholder.attach(stock, TableWeight)
+        stock.is_shared = worker.rank.worker_num > 1 and not plan.steps_locally
         with without_subclasses():
             stock.gradient.watch_parameter()  # A loss from before wrapping may be on its way.
     for module, stock in plan.rewrites:

@@ -193,7 +193,7 @@ class StepMachine:
             )
         new, survey = plan_groups(self.plan, len(known), self.worker.plans, self.worker.reads)
         declare(self.worker, self.plan, new, self.mode, self._is_fresh)
-        for hook in loads.watch(new.dense, survey.owners, self._refresh_for_state_dict):
+        for hook in loads.watch(new.dense, new.tables, survey.owners, self._refresh_for_state_dict):
             self._hooks.callback(hook.remove)
         warn_of_dense_embeddings(new, survey)
         if any(table.is_copied for table in new.tables):
@@ -299,8 +299,8 @@ class StepMachine:
         """Dense weights never change under a forward pass, a step, or a script's own edit."""
         lock, client = self.worker.operation_lock, self.worker.client
         is_reachable = client.in_own_process and not (client.is_closed or client.failure)
-        is_its_thread = self._thread in (None, threading.get_ident())
-        if not (is_reachable and is_its_thread and lock.is_free()) or torch_compat.is_captured():
+        is_its_turn = self._thread in (None, threading.get_ident()) and not self.successor
+        if not (is_reachable and is_its_turn and lock.is_free()) or torch_compat.is_captured():
             return
         with lock:
             is_in_use = any(not g.has_its_form() or g.is_in_a_graph() for g in self.plan.dense)
