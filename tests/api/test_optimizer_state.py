@@ -1,5 +1,6 @@
 """`optimizer.state` is the servers' state, and a fresh optimizer takes over with fresh state."""
 
+import collections
 import copy
 import json
 import pickle
@@ -303,3 +304,50 @@ print(json.dumps(torch.cat([weight, table.weight[:, 0]]).unique().tolist()))
 """
     for worker in processes.workers(3, processes.serve(2), "-c", script):
         assert json.loads(worker.finish()) == [153 * 1001]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda optimizer: optimizer.__setstate__({"state": collections.defaultdict(dict)}),
+        lambda o: setattr(o, "param_groups", [g | {"lr": g["lr"] / 2} for g in o.param_groups]),
+    ],
+)
+def test_an_optimizers_state_and_groups_may_be_replaced(change):
+    def script(wrap):
+        model = Net(sparse=False)
+        optimizer = wrap(optim.SGD(model.parameters(), 0.1, momentum=0.9))
+        for batch in batches(3):
+            plain_step(model(batch), optimizer)
+            change(optimizer)
+        return model.state_dict()
+
+    like_torch(script)
+
+
+class Cooling(optim.SGD):
+    def __init__(self, parameters):
+        super().__init__(parameters, 0.1)
+        self.factor, self.base = 0.5, optim.SGD(self.param_groups)
+
+    def cool(self):
+        self.param_groups[0]["lr"] *= self.factor
+
+    def second_step(self):
+        self.base.step()
+
+
+def test_an_optimizer_keeps_its_own_methods_and_attributes():
+    def script(wrap):
+        model = Net(sparse=False)
+        optimizer = wrap(Cooling(model.parameters()))
+        for batch in batches(3):
+            plain_step(model(batch), optimizer)
+            optimizer.factor *= 0.5
+            optimizer.cool()
+        return model.state_dict(), hasattr(optimizer, "warm")
+
+    like_torch(script)
+    optimizer = fleet.distributed_optimizer(Cooling(Net(sparse=False).parameters()))
+    with pytest.raises(FleetError, match=r"second_step\(\) steps a SGD that is not wrapped"):
+        optimizer.second_step()

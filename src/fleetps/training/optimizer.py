@@ -3,13 +3,16 @@
 import contextlib
 import copy
 import functools
+import inspect
 import logging
 import threading
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from fleetps.dense.precision import Closure
 from fleetps.errors import ConfigurationError, FleetError
@@ -59,7 +62,7 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         self._machine: StepMachine | None = None
         self._inner_steps = False
         self._minimizing: set[int] = set()  # The threads whose step is to clear the gradients.
-        self.__setstate__({})  # This sets the hooks up. `Optimizer.__init__` would copy the groups.
+        super().__setstate__({})  # It sets the hooks up. `__init__` would copy the groups.
         if job is None:  # A server runs the same lines as a worker, and there they do nothing.
             return
         self._machine = job.add_optimizer(optimizer, copy.copy(strategy or job.strategy))
@@ -76,16 +79,48 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         return self._inner.param_groups
 
     @property
-    def state(self) -> Any:
+    def state(self) -> Any:  # type: ignore[override]
         return self._inner.state
-
-    @state.setter
-    def state(self, state: Any) -> None:
-        self._inner.state = state
 
     @property
     def defaults(self) -> dict[str, Any]:  # type: ignore[override]
         return self._inner.defaults
+
+    # A script may use its optimizer's own attributes, such as a schedule-free one's `eval()`.
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(f"'DistributedOptimizer' object has no attribute {name!r}")
+        found = getattr(self._inner, name)
+        return self._guarded(found) if inspect.ismethod(found) else found
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if not name.startswith("_") and name != "step" and name in vars(self._inner):
+            setattr(self._inner, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Scripts reset an optimizer by passing this an empty `state`."""
+        self._inner.__setstate__(state)
+
+    def _guarded(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        """Refuses a method that steps a base optimizer, as SAM's `second_step` does."""
+
+        def refuse(stepped: Optimizer, *_: Any) -> None:
+            own = {id(p) for group in self.param_groups for p in group["params"]}
+            theirs = {id(p) for group in stepped.param_groups for p in group["params"]}
+            if own & theirs and stepped is not self:
+                raise FleetError(
+                    f"{method.__name__}() steps a {type(stepped).__name__} that is not wrapped, "
+                    "and would bypass the servers. Call step(), or wrap that inner optimizer."
+                )
+
+        @functools.wraps(method)
+        def guarded(*args: Any, **kwargs: Any) -> Any:
+            with register_optimizer_step_pre_hook(refuse):
+                return method(*args, **kwargs)
+
+        return guarded
 
     @property
     def skipped_steps(self) -> int:
@@ -127,7 +162,7 @@ class DistributedOptimizer(torch_compat.OptimizerBase):
         if self._machine is None:
             return None
         # GradScaler sets these two around its call.
-        found_inf, scale = getattr(self, "found_inf", False), getattr(self, "grad_scale", None)
+        found_inf, scale = vars(self).get("found_inf", False), vars(self).get("grad_scale")
         # Under `minimize` a step clears the gradients as it takes them, or what another thread's
         # backward adds while it waits would be lost.
         clears = threading.get_ident() in self._minimizing
