@@ -64,6 +64,7 @@ READS = {
     "numpy": lambda m: m.table.weight.detach().numpy().copy(),
     "asarray": lambda m: np.asarray(m.table.weight.data) + 0,
     "tolist": lambda m: m.table.weight.tolist(),
+    "format": lambda m: float(f"{m.table.weight.data[3, 0]:.6f}"),
     "iteration": lambda m: [row.sum().item() for row in m.table.weight],
     "deepcopy": lambda m: copy.deepcopy(m.table.weight),
     "pickle": lambda m: reloaded([m.table.weight, m.table.weight[2:4].detach()]),
@@ -416,3 +417,20 @@ def test_a_signal_handler_may_take_a_state_dict_while_the_weight_is_fetched(monk
         return seen
 
     like_torch(script)
+
+
+def test_a_tensor_that_takes_the_weights_dtype_or_shape_reads_no_rows(caplog):
+    model = Net()
+    optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.1))
+    for batch in batches(6):
+        weight = model.table.weight
+        scale = torch.ones(1).type_as(weight).to(weight).expand_as(weight).mean()
+        optimizer.minimize(model(batch) * scale)
+    assert not caplog.records
+
+
+def test_a_table_over_the_memory_of_another_is_refused():
+    fleet.distributed_optimizer(optim.SGD((model := Net()).parameters(), 0.1))
+    table = nn.Embedding.from_pretrained(model.table.weight.data, freeze=False, sparse=True)
+    with pytest.raises(ConfigurationError, match=r"from a clone\(\) of that weight"):
+        fleet.distributed_optimizer(optim.SGD(table.parameters(), 0.1))

@@ -30,6 +30,8 @@ _DESCRIPTIONS = {
     "new_empty", "new_zeros", "new_ones", "new_full", "new_tensor", "empty_like", "zeros_like",
     "ones_like", "full_like", "rand_like", "randn_like", "grad", "backward",
 }  # fmt: skip
+# These take only the shape, dtype or device of their second argument.
+_LIKE_ANOTHER = {"to", "type_as", "expand_as", "view_as", "reshape_as"}
 # What these return can change the values without torch's knowledge.
 _EXPORTS = {"numpy", "__array__", "__dlpack__"}
 
@@ -40,7 +42,8 @@ def _on_call(cls: type, call: Any, types: Any, args: Any = (), kwargs: Any = Non
     if name in ("__get__", "__set__"):
         is_about_values = getattr(call.__self__, "__name__", "") in _VIEW_PROPERTIES
     else:
-        is_about_values = name not in _DESCRIPTIONS
+        is_a_pattern = name in _LIKE_ANOTHER and type(args[0]) is Tensor
+        is_about_values = name not in _DESCRIPTIONS and not is_a_pattern
     for given in args[:2]:
         if table := _table_of(given):
             table.is_access_open = False
@@ -94,6 +97,9 @@ class WeightView(Tensor):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self._ordinary().__reduce_ex__(protocol)
+
+    def __format__(self, spec: str) -> str:
+        return format(self._ordinary(), spec)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return repr(self._ordinary())

@@ -21,7 +21,7 @@ from fleetps.embedding import rewrite
 from fleetps.embedding.source import exported_error
 from fleetps.embedding.stock import StockTable
 from fleetps.embedding.table import Table
-from fleetps.embedding.weight import TableWeight
+from fleetps.embedding.weight import TableWeight, WeightView
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
 from fleetps.protocol.messages import Consistency, Declaration
@@ -226,6 +226,11 @@ def _plan_stock_table(
         raise ConfigurationError(
             f"the sparse embedding of {label} has {option}, which the servers cannot apply. "
             f"{advice}, or build it with sparse=False. The model is unchanged."
+        )
+    if isinstance(weight, WeightView):
+        raise ConfigurationError(
+            f"{label} shares its memory with the weight of another table. Build its embedding from "
+            "a clone() of that weight. The model is unchanged."
         )
     if type(weight) not in (nn.Parameter, TableWeight):
         raise ConfigurationError(
