@@ -65,6 +65,7 @@ FOR_EVERY_TABLE = {
     "divide": divide,
     "assign": lambda p: setattr(p, "grad", p.grad * 0.5),
     "assign a sum": lambda p: setattr(p, "grad", p.grad.clone() + p.grad.sign() / 9),
+    "assign as A3C does": lambda p: setattr(p, "_grad", p._grad * 0.5),
     "rebind": rebind_data,
     "zero": lambda p: p.grad.data.zero_().sum(),
     "drop": lambda p: setattr(p, "grad", None),
@@ -269,3 +270,67 @@ def test_a_named_table_refuses_what_needs_a_tensor_of_its_parameters_shape(call,
     table = SparseEmbedding("t", 2)
     with pytest.raises(FleetError, match=cause):
         call(table.placeholder, table(torch.tensor([1])).sum())
+
+
+def coalesce_and_clamp(weight):
+    weight.grad = weight.grad.coalesce()
+    weight.grad.values().clamp_(-0.01, 0.01)
+
+
+ODD_ROWS = torch.arange(Net.ROWS)[:, None] % 2
+
+
+@pytest.mark.parametrize(
+    ("change", "rule"),
+    [
+        (lambda weight: setattr(weight, "grad", weight.grad.to_dense()), optim.Adam),
+        (lambda weight: setattr(weight, "grad", weight.grad * ODD_ROWS), optim.SparseAdam),
+        (coalesce_and_clamp, optim.SGD),
+    ],
+)
+def test_an_assigned_gradient_is_as_sparse_or_dense_as_in_torch(change, rule):
+    def script(wrap):
+        model = Net()
+        optimizer = wrap(rule(model.table.parameters(), 0.1))
+        for batch in batches(3):
+            model(batch).backward()
+            change(model.table.weight)
+            optimizer.step()
+            optimizer.zero_grad()
+        return model.state_dict()
+
+    like_torch(script)
+
+
+@pytest.mark.parametrize("kind", ["sparse", "all", "named"])
+def test_a_kept_gradient_follows_later_backward_passes(kind):
+    def backward(model, batch):
+        model(batch).backward()
+        kept = [parameter.grad for parameter in model.parameters()]
+        for turn in range(3):
+            loss = model((batch[0] // (2 + turn), batch[1]))
+            (loss + model.table.weight.mean() if turn and kind != "named" else loss).backward()
+            kept[0].mul_(0.5)
+        return kept[0].norm()
+
+    compare(backward, kind)
+
+
+@pytest.mark.filterwarnings("ignore:Using backward")
+@pytest.mark.parametrize("kind", ["sparse", "all"])
+def test_backward_with_create_graph_leaves_a_gradient_that_has_a_graph(kind):
+    def backward(model, batch):
+        model(batch).backward()
+        model((batch[0] // 2, batch[1])).backward(create_graph=True)
+        penalty = sum(p.grad.to_dense().square().sum() for p in model.parameters())
+        return [each.to_dense() for each in torch.autograd.grad(penalty, [*model.parameters()])]
+
+    compare(backward, kind)
+
+
+def test_autograd_grad_takes_a_batch_of_gradients():
+    def backward(model, batch):
+        rows = model.table(batch[0]).square().sum((1, 2))
+        return torch.autograd.grad(rows, model.table.weight, torch.eye(4), is_grads_batched=True)
+
+    compare(backward, "all")

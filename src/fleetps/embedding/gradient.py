@@ -24,7 +24,12 @@ from fleetps.embedding.sums import GradientTensor, RowSums, as_sparse, as_sums
 from fleetps.errors import FleetError
 from fleetps.ops import transfer
 from fleetps.util import torch_compat
-from fleetps.util.torch_compat import backward_id, call_after_backward, without_subclasses
+from fleetps.util.torch_compat import (
+    backward_id,
+    call_after_backward,
+    is_batched,
+    without_subclasses,
+)
 
 log = logging.getLogger(__name__)
 
@@ -100,7 +105,7 @@ class RowGradient:
         self._size, self._is_sparse = size, is_sparse
         self.warn_of_cost = CostWarning(label)
         self._hook: tuple[Node, RemovableHandle] | None = None
-        self._sum: RowSums | Tensor | None = None  # A tensor is a dense gradient.
+        self._sum: RowSums | Tensor | None = None  # A tensor is a gradient as torch has it.
         self._shown: GradientTensor | None = None
         # Whether an operation that read the weight itself has added to it, since this was reset.
         self.is_from_a_read = self._has_delivered = False
@@ -137,12 +142,20 @@ class RowGradient:
                 self._sum = as_sums(given, held)
             elif self._size is None:
                 self._sum = self._summed([])
-            elif given.is_sparse:
-                self._sum = self._summed([_sparse_part(given)])
-            elif self._is_sparse and isinstance(self._sum, RowSums):
+            elif given.is_sparse or given.requires_grad:
+                self._sum = given
+            elif self._has_every_id() and isinstance(self._sum, RowSums):
                 self._sum = as_sums(given, self._sum)
             else:
                 self._sum = given.detach()
+
+    def adopt(self, given: Tensor | None) -> None:
+        """Takes a gradient from before wrapping, in the form that a lookup would have given it."""
+        with without_subclasses():
+            is_sparse = given is not None and given.is_sparse
+            self.set(given)
+            if is_sparse and isinstance(self._sum, Tensor):
+                self._sum = self._summed([_sparse_part(self._sum)])
 
     def watch(self, node: Node | None) -> None:
         """Hooks the placeholder's node, which lives only while it is held. A cast replaces it."""
@@ -167,7 +180,10 @@ class RowGradient:
 
         `rows` has the gradient at each of the part's positions, if the lookup is not pooled.
         """
-        if self._hook and not torch_compat.is_gradient_observed(self._placeholder, self._hook[0]):
+        # Under `create_graph=True`, `.grad` must have a graph too.
+        is_plain = self._size is None or rows is None or not torch.is_grad_enabled()
+        hook, parameter = self._hook, self._placeholder
+        if hook and is_plain and not torch_compat.is_gradient_observed(parameter, hook[0]):
             with _adding_a_pass:
                 if (parts := _passes.get(backward_id())) is None:
                     parts = _passes[backward_id()] = _Pass()
@@ -182,7 +198,7 @@ class RowGradient:
             )
         with without_subclasses():
             self._has_delivered = True
-            if not torch.is_grad_enabled():
+            if not (torch.is_grad_enabled() or (rows is not None and is_batched(rows))):
                 return self._for_torch(self._summed([part]))
             if rows is None:
                 raise FleetError(
@@ -200,11 +216,15 @@ class RowGradient:
             held = self._sum
             if clears:
                 self._sum = self._shown = None
-        if held is None:
-            return None
-        if isinstance(held, RowSums):
-            routed, rows = held.gather()
-            return Taken(routed, rows.float().contiguous())
+            if isinstance(held, Tensor) and held.is_sparse:
+                with without_subclasses():
+                    held = self._summed([_sparse_part(held)])
+            if isinstance(held, RowSums):
+                routed, rows = held.gather()
+                return Taken(routed, rows.float().contiguous())
+            return None if held is None else self._dense(held.detach())
+
+    def _dense(self, held: Tensor) -> Taken:
         if self._every_id is None:
             unique = ops.Unique(torch.arange(len(held), device="cpu"), self._source.shard_count)
             self._every_id = RoutedIds(unique.ids, unique.counts)
@@ -228,26 +248,47 @@ class RowGradient:
                 return (None,)
             if gradient is not None:
                 self.is_from_a_read, self._has_delivered = not self._has_delivered, False
-            if gradient is not None and gradient.is_sparse:
-                parts, gradient = [*parts, _sparse_part(gradient)], None
             with self._lock:
-                self._accumulate(parts, gradient)
+                if gradient is not None and gradient.requires_grad:
+                    self._accumulate_with_graph(parts, gradient)
+                elif gradient is not None and gradient.is_sparse:
+                    self._accumulate([*parts, _sparse_part(gradient)], None)
+                else:
+                    self._accumulate(parts, gradient)
         return (None,)
 
     def _accumulate(self, parts: list[Part], dense: Tensor | None) -> None:
+        """As in torch, a `.grad` that a script has kept goes on being the gradient."""
         held = self._sum
         if isinstance(held, RowSums):
             routed, rows = held.gather()
-            parts, held = [_rows_part(routed.ids, rows), *parts], None
-        if dense is None and held is None:
-            self._sum = self._summed(parts)
-            return
-        total = self._placeholder.new_zeros(self._placeholder.shape, dtype=torch.float32)
-        for addend in (held, dense):
-            if addend is not None:
-                total.add_(addend.detach())
-        sums = self._summed(parts)
-        self._sum = total.index_add_(0, sums.device_ids(), sums.values)
+            parts = [_rows_part(routed.ids, rows), *parts]
+        elif held is not None and held.is_sparse:
+            parts, held = [_sparse_part(held), *parts], None
+        self._sum = sums = self._summed(parts)
+        if isinstance(held, Tensor):
+            total = held.detach().float()
+            self._sum = total if dense is None else total.add_(dense)
+        elif dense is not None:
+            self._sum = dense.to(torch.float32, memory_format=torch.contiguous_format, copy=True)
+        if isinstance(self._sum, Tensor):
+            self._sum.index_add_(0, sums.device_ids(), sums.values)
+        if isinstance(held, RowSums):
+            held.become(as_sums(self._sum, sums) if isinstance(self._sum, Tensor) else sums)
+            self._sum = held if dense is None else self._sum
+
+    def _accumulate_with_graph(self, parts: list[Part], gradient: Tensor) -> None:
+        if parts:
+            self._accumulate(parts, None)
+        if (held := self._sum) is not None:
+            held = self._for_torch(held) if isinstance(held, RowSums) else held
+            gradient = gradient + held if held.is_sparse else held + gradient
+        self._sum = gradient
+
+    def _has_every_id(self) -> bool:
+        """A sparse table's `.grad` then has the weight's shape, as does what is made of it."""
+        held = self._sum
+        return self._is_sparse and isinstance(held, RowSums) and len(held.routed.ids) == self._size
 
     def _summed(self, parts: list[Part]) -> RowSums:
         if len(parts) == 1 and parts[0].counts is not None:

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from fleetps.embedding.table import Table
 from fleetps.errors import FleetError
 from fleetps.util.torch_compat import (
+    alias_grad,
     is_called_to_make_a_parameter,
     is_read_for_a_fake_tensor,
     without_subclasses,
@@ -65,6 +66,9 @@ class TableParameter(nn.Parameter):
         return repr(self._ordinary())
 
 
+alias_grad(TableParameter)
+
+
 class EmptyParameter(TableParameter):
     """That of a `SparseEmbedding`, whose rows are on the servers alone."""
 
@@ -90,7 +94,7 @@ def attach(table: Table, kind: type[TableParameter]) -> None:
     """The table takes over the gradient that the parameter has so far."""
     parameter = table.placeholder
     gradient, parameter.grad = parameter.grad, None
-    table.gradient.set(gradient)
+    table.gradient.adopt(gradient)
     vars(parameter)["_fleetps_table"] = weakref.ref(table)
     parameter.__class__ = kind
 

@@ -79,6 +79,10 @@ class RowSums:
         rows = self.values.index_select(0, transfer.to_device(unique.ids, self.values.device))
         return RoutedIds(unique.ids, unique.counts), rows
 
+    def become(self, other: "RowSums") -> None:
+        self.routed, self.values = other.routed, other.values
+        self.is_whole, self.is_spread = other.is_whole, other.is_spread
+
     def clear(self) -> None:
         """As with torch's sparse gradients, the ids go too, and their rows get no update."""
         self.routed = RoutedIds(self.routed.ids[:0], [0] * len(self.routed.counts))
@@ -130,9 +134,7 @@ class GradientTensor(Tensor):
 
     @data.setter
     def data(self, values: Tensor) -> None:
-        given = as_sums(values, self.sums)
-        for field in ("routed", "values", "is_whole", "is_spread"):
-            setattr(self.sums, field, getattr(given, field))
+        self.sums.become(as_sums(values, self.sums))
 
     # A script that was written for torch's sparse gradients may call these.
 
@@ -272,6 +274,9 @@ def _run(op: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
         return result
     if stays_compact and result.shape == sums.values.shape:
         return GradientTensor(replace(sums, values=result))
+    if packet in _SCALINGS and len(ours) == 1 and result.shape == (sums.size, sums.shape[1]):
+        # In torch a masked sparse gradient is still sparse, and leaves the other rows alone.
+        return GradientTensor(as_sums(result, sums)) if not result.requires_grad else result
     return result
 
 

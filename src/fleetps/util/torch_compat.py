@@ -40,6 +40,11 @@ def mark_static_address(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
 
 
+def is_batched(tensor: Tensor) -> bool:
+    """Whether it is inside `vmap`, or the older one that `is_grads_batched` uses."""
+    return is_functorch_tensor(tensor) or torch._C._functorch.is_legacy_batchedtensor(tensor)
+
+
 def sparse_rows(gradient: Tensor) -> tuple[Tensor, Tensor]:
     """The row numbers and the values of a sparse gradient, which need not be coalesced."""
     return gradient._indices()[0], gradient._values()
@@ -78,6 +83,11 @@ LIST_OPS = {
 def make_wrapper(kind: type[Tensor], shape: Sequence[int], like: Tensor) -> Any:
     """Returns a tensor with no memory, all of whose operations go to `__torch_dispatch__`."""
     return Tensor._make_wrapper_subclass(kind, shape, dtype=like.dtype, device=like.device)
+
+
+def alias_grad(kind: type[Tensor]) -> None:
+    """Has `_grad`, which A3C's scripts assign, follow the class's own `grad`."""
+    cast(Any, kind)._grad = vars(kind)["grad"]
 
 
 def allow_in_list_ops(kind: type[Tensor]) -> None:
