@@ -216,3 +216,25 @@ def test_a_rank_that_only_evaluates_tables_reads_their_trained_weight(read, proc
     else:
         assert torch.equal(model.state_dict()["0.weight"], trained)
         assert optimizer.global_step == 30
+
+
+def test_sync_workers_that_each_load_changed_weights_change_them_once(processes):
+    script = """
+import time, torch
+from fleetps import fleet
+
+table = torch.nn.Embedding.from_pretrained(torch.zeros(6, 1), freeze=False, sparse=True)
+model = torch.nn.ParameterList([table, torch.zeros(1)])
+sgd = torch.optim.SGD(model.parameters(), 1, momentum=1e-30, maximize=True)
+optimizer = fleet.distributed_optimizer(sgd, fleet.DistributedStrategy(mode="sync"))
+for _ in range(3):
+    optimizer.minimize(table(torch.arange(6)).sum() + model[1].sum())
+    time.sleep(0.2 * fleet.worker_index())  # The first worker loads and pushes meanwhile.
+    model.load_state_dict({key: 10 * value for key, value in model.state_dict().items()})
+optimizer.state[model[1]]["momentum_buffer"] *= 2
+fleet.barrier_worker()
+print(table(torch.arange(6)).unique().tolist(), model[1].tolist())
+"""
+    for worker in processes.workers(2, processes.serve(2), "-c", script):
+        assert worker.finish().endswith("[1110.0] [1110.0]\n")
+        assert "an edit that each makes may count several times" in worker.output

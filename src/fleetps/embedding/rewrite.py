@@ -89,7 +89,7 @@ class Rewritten(nn.Module):
         table.refresh()
 
     def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
-        """A load sets every row at once, even one whose value this worker has already."""
+        """A load sets every row, even one whose value this worker has already."""
         table = self._fleetps_table
         if isinstance(given := args[0].get(args[1] + "weight"), Tensor):
             given.detach()  # If that is a view of a table, this refreshes it.
@@ -97,7 +97,7 @@ class Rewritten(nn.Module):
             version = version_of(table.placeholder)
             super()._load_from_state_dict(*args, **kwargs)
             if version_of(table.placeholder) != version:
-                table.upload()
+                table.note_load()
 
     def __prepare_scriptable__(self) -> NoReturn:
         raise weight.tracing_error(self._fleetps_table.label)

@@ -45,6 +45,7 @@ class StockTable(Table):
         self._versions: Versions | None = None  # The source's, when the copy was last refreshed.
         self._steps_behind = 0  # A barrier or a load counts as several.
         self.is_shared = False  # Whether other workers change the rows that lookups get.
+        self.defers_loads = False  # In sync mode, others may still read the rows from before one.
         self._evaluations = -1  # `Table.evaluations`, when the copy was last refreshed.
         self._reads_in_a_row = 0
         self._was_read = False  # Since the last step, and by a call that fleetps saw.
@@ -135,6 +136,16 @@ class StockTable(Table):
     def note_edit(self) -> None:
         """Notes that the copy, which was just refreshed, may have been changed."""
         self._edited, self._stamp = None, self._current_stamp()
+
+    def note_load(self) -> None:
+        """Sends every row, or has every row count as edited."""
+        if not self.defers_loads:
+            self.upload()
+            return
+        with self._lock, without_subclasses():
+            require_finite(self._weight(), self.label)
+            self._hashes = ~_hash(self._weight())
+            self.note_edit()
 
     def refresh(self) -> None:
         """Fetches the rows that have changed since the last time. Unsent edits put that off.

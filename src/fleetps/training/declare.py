@@ -60,6 +60,7 @@ def declare(worker: Worker, whole: Plan, plan: Plan, mode: ServerStep, is_fresh:
     for stock in plan.stock_tables:
         placeholder.attach(stock, TableWeight)
         stock.is_shared = worker.rank.worker_num > 1 and not plan.steps_locally
+        stock.defers_loads = stock.is_shared and mode.strategy.mode == "sync"
         with without_subclasses():
             stock.gradient.watch_parameter()  # A loss from before wrapping may be on its way.
     for module, stock in plan.rewrites:

@@ -49,7 +49,7 @@ class ServerStep:
         self._progress = self.pipeline.progress
         self._has_sent_edits = False  # A reply from before an edit must not be installed over it.
         self._rounded_edits = 0  # Edits, other than loads, to weights that came as bfloat16.
-        self._told_of_edits = worker.rank.worker_num == 1
+        self._told_of_edits = self._told_of_state_edits = worker.rank.worker_num == 1
         self.state = None if plan.rule.runs_on_worker else keep_on_servers(plan)
 
     def compute(self, step: StepInput) -> tuple[Any, Gradients]:
@@ -107,6 +107,8 @@ class ServerStep:
         """
         if self.state is not None:
             self.state.send_edits()
+            if self.state.was_edited and not self._told_of_state_edits:
+                self._warn_of_state_edit()
         for table in self._plan.stock_tables:
             is_deferred = before_wait and self.strategy.mode == "sync"
             if table.send_edits(is_deferred) and not self._plan.steps_locally:
@@ -158,6 +160,15 @@ class ServerStep:
                 "every worker; to start from given weights, load them before "
                 "distributed_optimizer.",
                 self._worker.rank.index, label,
+            )  # fmt: skip
+
+    def _warn_of_state_edit(self) -> None:
+        self._told_of_state_edits = True
+        if not self._plan.steps_locally:
+            log.warning(
+                "worker %d edited the state of %s, which all workers share, so an edit that each "
+                "makes may count several times. Make it on one worker, between two barriers.",
+                self._worker.rank.index, self._plan.key,
             )  # fmt: skip
 
     def _looks_ahead(self, settings: list[RuleSettings]) -> bool:

@@ -99,6 +99,7 @@ class ServerState(defaultdict[Any, State]):
         self._plan, self.is_live = plan, True
         # This has a copy of each fetched table's state as it came. None stands for any.
         self._fetched: dict[object, list[State] | None] = {}
+        self.was_edited = False  # Whether a script has changed values that it read, and no reset.
 
     def copy(self) -> Any:
         return defaultdict(dict, self.items())
@@ -146,6 +147,7 @@ class ServerState(defaultdict[Any, State]):
             if holder.table in self._fetched:
                 if not _are_equal(states := self._held(holder), self._fetched[holder.table]):
                     _upload(self._plan, holder, states)
+                    self.was_edited |= _is_edit(states, self._fetched[holder.table])
                 self._drop(holder)
 
     def upload_trained(self, new: Plan) -> None:
@@ -284,6 +286,17 @@ def _are_equal(states: list[State], fetched: list[State] | None) -> bool:
             for name, value in before.items()
         )
         for now, before in zip(states, fetched, strict=True)
+    )
+
+
+def _is_edit(states: list[State], fetched: list[State] | None) -> bool:
+    """Whether a value has changed to other than zeros, which any number of workers may set."""
+    return any(
+        now.get(name) is not None
+        and bool(torch.as_tensor(now[name]).any())
+        and not torch.equal(torch.as_tensor(now[name]), torch.as_tensor(value))
+        for now, before in zip(states, fetched or (), strict=False)
+        for name, value in before.items()
     )
 
 

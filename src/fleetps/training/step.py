@@ -304,7 +304,11 @@ class StepMachine:
             return
         with lock:
             is_in_use = any(not g.has_its_form() or g.is_in_a_graph() for g in self.plan.dense)
-            if not (is_in_use or self.pipeline.is_held or self.mode.has_local_changes):
+            # No sync round passes a worker that steps, and a pull could bring the others' edits.
+            is_current = self.mode.strategy.mode == "sync" and self.progress.clock > 0
+            if is_in_use or is_current or self.pipeline.is_held:
+                return
+            if not self.mode.has_local_changes:
                 self.pipeline.collect(0)
                 self._refresh()
 
