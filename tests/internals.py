@@ -6,12 +6,15 @@ from fleetps.launch import ranks
 from fleetps.server.checkpoints.loading import Loader
 from fleetps.training import discovery, job
 from fleetps.training.remote_rows import RemoteRows
+from fleetps.util import signals
 
 # Places where a test may make something happen, as arguments of `monkeypatch.setattr`.
 WAITING_FOR_A_REPLY = Client, "wait"
 FETCHING_A_WEIGHT = RemoteRows, "read_changed"
 INSTALLING_A_LOAD = Loader, "install"
 CHECKING_A_FILE = folder, "check_file"
+
+POSTPONING_HANDLERS = signals.critical  # A wait for a reply runs in this context.
 
 
 def has_job():

@@ -65,6 +65,7 @@ READS = {
     "asarray": lambda m: np.asarray(m.table.weight.data) + 0,
     "tolist": lambda m: m.table.weight.tolist(),
     "format": lambda m: float(f"{m.table.weight.data[3, 0]:.6f}"),
+    "elements": lambda m: torch.tensor([m.table.weight.data[3, 0], m.table.weight.data[39, 1]]),
     "iteration": lambda m: [row.sum().item() for row in m.table.weight],
     "deepcopy": lambda m: copy.deepcopy(m.table.weight),
     "pickle": lambda m: reloaded([m.table.weight, m.table.weight[2:4].detach()]),
@@ -434,3 +435,20 @@ def test_a_table_over_the_memory_of_another_is_refused():
     table = nn.Embedding.from_pretrained(model.table.weight.data, freeze=False, sparse=True)
     with pytest.raises(ConfigurationError, match=r"from a clone\(\) of that weight"):
         fleet.distributed_optimizer(optim.SGD(table.parameters(), 0.1))
+
+
+def test_a_signal_handler_reads_the_trained_rows_while_a_lookup_waits(monkeypatch):
+    def interrupted(*arguments):
+        monkeypatch.undo()
+        with internals.POSTPONING_HANDLERS:
+            signal.raise_signal(signal.SIGUSR1)
+        return getattr(*internals.WAITING_FOR_A_REPLY)(*arguments)
+
+    model, (batch,), seen = Net(), batches(1), []
+    optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.1), exact())
+    optimizer.minimize(model(batch))
+    earlier = signal.signal(signal.SIGUSR1, lambda *_: seen.append(next(model.parameters()) + 0))
+    monkeypatch.setattr(*internals.WAITING_FOR_A_REPLY, interrupted)
+    rows = model.table(torch.arange(Net.ROWS))
+    signal.signal(signal.SIGUSR1, earlier)
+    assert torch.equal(seen[0], rows)

@@ -165,7 +165,7 @@ class RowGradient:
 
     def watch_parameter(self) -> None:
         """Also takes the gradients of operations that read a stock table's weight itself."""
-        if self._placeholder.requires_grad and not torch.is_inference_mode_enabled():
+        if self._placeholder.requires_grad and not torch_compat.is_autograd_bypassed():
             self.watch(get_gradient_edge(self._placeholder).node)
 
     def release(self) -> Tensor | None:

@@ -17,7 +17,7 @@ from fleetps.embedding import lookup
 from fleetps.embedding.placeholder import TableParameter
 from fleetps.embedding.stock import StockTable
 from fleetps.errors import FleetError
-from fleetps.util import torch_compat
+from fleetps.util import signals, torch_compat
 from fleetps.util.torch_compat import version_of, without_subclasses
 
 # These properties give the values. Any other only describes the tensor.
@@ -106,6 +106,9 @@ class WeightView(Tensor):
 
 
 _OURS = TableWeight, WeightView
+
+# A lookup hides its own calls from `_on_call`, but must not hide those of a signal handler.
+signals.around_handler = torch_compat.with_subclasses
 
 
 def _make_view(tensor: Tensor, table: StockTable) -> None:

@@ -25,6 +25,8 @@ _Action = ctypes.c_char * 256  # It has room for a `struct sigaction` on any sys
 _scopes: "list[_Scope]" = []  # The contexts that the main thread is in, with the innermost last.
 _replaced: list[tuple[int, _Handler, _Handler]] = []  # A signal, its handler, and our stand-in.
 _pending: dict[int, tuple[_Handler, FrameType | None]] = {}
+# A handler runs in this context, which undoes what the interrupted call has switched off in torch.
+around_handler: Callable[[], Any] = contextlib.nullcontext
 
 
 class _Scope:
@@ -55,7 +57,7 @@ def deliver(*, in_wait: bool = True, is_stalled: bool = False) -> None:
         if (may_run or is_stalled) and number in _pending:
             del _pending[number]
             scope = interruptible if may_run else _intruding
-            with scope if _scopes else contextlib.nullcontext():
+            with scope if _scopes else contextlib.nullcontext(), around_handler():
                 handler(number, frame)
 
 

@@ -65,6 +65,7 @@ def jagged_like(jagged: Any, values: Tensor) -> Tensor:
 # Subclasses of tensors.
 
 without_subclasses: Callable[[], Any] = torch._C.DisableTorchFunctionSubclass
+with_subclasses: Callable[[], Any] = vars(torch._C)["_EnableTorchFunction"]
 no_torch_function: Any = torch._C._disabled_torch_function_impl
 share_memory: Callable[[Tensor, Tensor], bool] = vars(torch._C)["_is_alias_of"]
 to_copy_op = torch.ops.aten._to_copy
@@ -155,6 +156,12 @@ def current_raw_stream(index: int) -> int:
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # It is -1 outside backward.
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
+def is_autograd_bypassed() -> bool:
+    """It is under inference mode, and inside `torch.tensor` or a custom operator."""
+    key = torch._C.DispatchKey.AutogradFunctionality
+    return torch.is_inference_mode_enabled() or torch._C._dispatch_tls_is_dispatch_key_excluded(key)
 
 
 def call_after_backward(function: Callable[[], None]) -> None:
