@@ -12,7 +12,7 @@ export FLEETPS_CUDA := $(shell \
 	$(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2>/dev/null || echo 0)
 endif
 
-.PHONY: run test test-gpu test-matrix test-install lint bench wheel clean
+.PHONY: run test test-gpu test-matrix test-install test-models lint bench wheel clean
 
 run: $(VENV)/.examples
 	$(COMPILE)
@@ -31,6 +31,12 @@ test-matrix:
 
 test-install:
 	.ci/installs
+
+# Those libraries hold numpy and others back, so they get a venv of their own.
+test-models:
+	$(MAKE) $(VENV)/models/.models VENV=$(VENV)/models
+	$(VENV)/models/bin/python setup.py --quiet build_ext --inplace
+	$(VENV)/models/bin/pytest tests/models tests/api/test_frameworks.py $(ARGS)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
@@ -52,7 +58,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the extra of that name. The build's tools stay in the venv, where COMPILE needs them.
-$(addprefix $(VENV)/.,examples test bench): $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+$(addprefix $(VENV)/.,examples test bench models): $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) torch 'setuptools>=77' 'pybind11>=2.13' ninja
 	$(PIP) --no-build-isolation --editable '.[$*]'
 	touch $@

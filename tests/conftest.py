@@ -11,6 +11,8 @@ from support import Processes, clean_environment, held_ports
 
 from fleetps import FleetError, _native, fleet
 
+collect_ignore = ["models"]  # `make test-models` installs their libraries, and runs them.
+
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
 
