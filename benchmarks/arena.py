@@ -38,6 +38,7 @@ class Team:
     def __init__(self, name: str, learns_to: float) -> None:
         self.name, self.learns_to = name, learns_to
         self.server: subprocess.Popen[str] | None = None
+        self._listeners: list[subprocess.Popen[str]] = []
         self.folder = tempfile.TemporaryDirectory()
         self._log = Path(self.folder.name, "log")
         self._processes: list[subprocess.Popen[str]] = []
@@ -68,6 +69,7 @@ class Team:
     def listen(self, command: Sequence[object]) -> str:
         """Starts a server whose first line ends with its endpoint, and returns that."""
         self.server = self.start(command, {}, stdout=subprocess.PIPE)
+        self._listeners.append(self.server)
         if not select.select([self.server.stdout], [], [], _DEADLINE_S)[0]:
             self.fail()
         return (self.server.stdout.readline().split() or self.fail())[-1]
@@ -119,7 +121,8 @@ class Team:
         return self.hear()
 
     def _server_s(self) -> float:
-        return sum(psutil.Process(self.server.pid).cpu_times()[:2]) if self.server else 0
+        servers = {self.server, *self._listeners} - {None}
+        return sum(sum(psutil.Process(server.pid).cpu_times()[:2]) for server in servers)
 
 
 def _loopback_bytes() -> int:

@@ -56,6 +56,19 @@ def scripts(rounds: int) -> Iterator[Result]:
             yield Result(what, times(turns, OURS, variant), 0.85)
 
 
+def plain(rounds: int) -> Iterator[Result]:
+    goals = {
+        teams.plain("plain", 2): 0.55,
+        teams.plain("plain, TCP alone", 2, **TCP): None,
+        teams.plain("plain, 8 servers, TCP alone", 2, servers=8, **TCP): 0.4,
+        teams.plain("plain, under fleet.prefetch(loader)", 2, "--prefetch"): 0.62,
+    }
+    turns = contest([teams.floor(FLOOR, 2), *goals], rounds, STEPS // 2)
+    print_turns("26 tables in a module, and 2 workers", turns)
+    for team, goal in goals.items():
+        yield Result(f"{team.name}: speed over the floor", times(turns, FLOOR, team.name), goal)
+
+
 def wire(rounds: int) -> Iterator[Result]:
     dtypes = "float32", "bfloat16"
     pair = [teams.ours(dtype, 1, "--wire-dtype", dtype, **TCP) for dtype in dtypes]

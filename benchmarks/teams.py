@@ -27,6 +27,14 @@ def ours(name: str, workers: int, *flags: str, **variables: str) -> Team:
     return team
 
 
+def plain(name: str, workers: int, *flags: str, servers: int = 1, **variables: str) -> Team:
+    team = Team(name, _FROM_IDS)
+    variables["FLEETPS_ENDPOINTS"] = ",".join(team.serve() for _ in range(servers))
+    for rank in range(workers):
+        team.seat(player("plain", *flags), rank, workers, **variables)
+    return team
+
+
 def torch_rpc(name: str, workers: int) -> Team:
     team, command = Team(name, _FROM_IDS), player("torch_rpc", python=peers.python("rpc"))
     team.server = team.start(command, _LOOPBACK | {"RANK": workers, "WORLD_SIZE": workers})

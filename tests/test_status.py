@@ -49,11 +49,14 @@ def test_status_shows_tables_requests_and_workers_and_names_a_server_that_is_awa
     mine, other = servers[0]["workers"]
     assert (mine["state"], mine["step"], mine["staleness"]) == ("running", 7, 1)
     assert (other["state"], other["last_contact_s"]) == ("expected", None)
+    assert (mine["stats"].keys(), other["stats"]) == (fleet.stats().keys(), None)
+    assert (mine["stats"]["messages"], mine["stats"]["fetched_ahead"]) == (4, 0)
 
     text = status(processes, "--timeout", "2", endpoints[0], absent).finish(succeeds=False)
     assert f"{endpoints[0]}: server 0 of 2, on cpu" in text
     assert re.search(rf"{re.escape(repr(NAME))} +{sparse[0]['rows']} +4 ", text)
     assert re.search(r"\n  0 +running +7 +1.0 ", text)
+    assert re.search(r"a step of worker .* fetched ahead\n  0 .* 4.0 .* 0%\n", text)
     assert re.search(f"{absent}: it did not answer.*refused", text)
 
 
@@ -96,6 +99,7 @@ def test_prometheus_gets_the_same(processes):
     wait_until(scrape, "the metrics are up to date")
     assert samples["fleetps_table_rows", NAME] == 70
     assert samples["fleetps_worker_step", "0"] == 7
+    assert samples["fleetps_worker_step_messages", "0"] == 2
     assert samples["fleetps_request_seconds_count", "exchange"] == 14
 
 

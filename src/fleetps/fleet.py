@@ -11,8 +11,9 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Literal, TypeVar, overload
+from typing import Any, Literal, TypeVar, overload
 
+from msgspec.structs import asdict
 from torch import nn
 from torch.optim import Optimizer
 
@@ -58,6 +59,7 @@ __all__ = [
     "server_index",
     "server_num",
     "shrink",
+    "stats",
     "stop_worker",
     "util",
     "worker_index",
@@ -303,14 +305,26 @@ def shrink(
 
 
 def prefetch(
-    batches: Iterable[_Batch], lookups: Callable[[_Batch], _prefetch.Lookups]
+    batches: Iterable[_Batch], lookups: Callable[[_Batch], _prefetch.Lookups] | None = None
 ) -> Iterator[_Batch]:
     """Yields the batches, pulling their rows ahead, so that a lookup need not wait.
 
-        for batch in fleet.prefetch(loader, lambda batch: {model.users: batch["user"]}):
+        for batch in fleet.prefetch(loader):
             optimizer.minimize(loss_of(model, batch))
 
-    `lookups(batch)` maps embeddings to a tensor of ids, or a list of tensors. The model may look
-    them up in any order or slices; ids that were not named are pulled when they are needed.
+    It learns from the first batches where in a batch each table's ids are. For ids that it cannot
+    find, give `lookups(batch)`, which maps embeddings to a tensor of ids, or a list of tensors.
+    The model may look them up in any order or slices. Other ids are pulled when they are needed.
     """
     return _prefetch.prefetch(batches, lookups)
+
+
+def stats() -> dict[str, Any]:
+    """This worker's messages, bytes and waits for one step, as means over its last 100 steps.
+
+        print(fleet.stats()["pull_wait_s"])
+
+    docs/watching.md explains each key. In a server's process the dict is empty.
+    """
+    running = job.existing() or job.if_worker()
+    return asdict(running.stats.recent()) if running else {}

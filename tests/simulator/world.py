@@ -202,6 +202,9 @@ class Process:
     def why_silent(self, server):
         return ""
 
+    def count_bytes(self):
+        return 0, 0
+
     def close(self, _):
         pass
 

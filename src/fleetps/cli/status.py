@@ -86,6 +86,7 @@ def _lines(server: Fields) -> Iterator[str]:
     yield from _table([_table_row(table) for table in server["tables"]])
     yield from _table([_request_row(op, r) for op, r in requests if r["per_s"] or op == "exchange"])
     yield from _table([_worker_row(worker) for worker in server["workers"]])
+    yield from _table([_stats_row(worker) for worker in server["workers"] if worker["stats"]])
     for reason in dict.fromkeys(w["waiting"] for w in server["workers"] if w["waiting"]):
         yield f"  {shown(reason)}"
 
@@ -111,6 +112,20 @@ def _request_row(op: str, requests: Fields) -> Fields:
 def _worker_row(worker: Fields) -> Fields:
     row = {field: worker[field] for field in ("worker", "state", "step", "staleness")}
     return row | {"heard, s ago": worker["last_contact_s"]}
+
+
+def _stats_row(worker: Fields) -> Fields:
+    stats, ahead = worker["stats"], worker["stats"]["fetched_ahead"]
+    return {
+        "a step of worker": worker["worker"],
+        "ms": 1000 * stats["step_s"],
+        "ms for pulls": 1000 * stats["pull_wait_s"],
+        "ms for pushes": 1000 * stats["push_wait_s"],
+        "messages": stats["messages"],
+        "sent": name_bytes(stats["sent_bytes"]),
+        "received": name_bytes(stats["received_bytes"]),
+        "fetched ahead": None if ahead is None else f"{ahead:.0%}",
+    }
 
 
 def _table(rows: list[Fields]) -> Iterator[str]:

@@ -86,6 +86,8 @@ class Client:
         # The thread that runs the exit hooks. Any other is a daemon then, and ends quietly.
         self.exiting_thread: int | None = None
         self.seq = 0  # That of the last request.
+        self.pull_wait_s = self.push_wait_s = 0.0  # All threads' waits for reads, and for pushes.
+        self._messages = 0
         self._transport, self._worker, self._span = transport, worker, span
         process, shards = (worker, os.urandom(8)), range(placement.shard_count)
         self._channels = [Channel(transport, placement, shard, process) for shard in shards]
@@ -104,6 +106,10 @@ class Client:
     def heard_at(self) -> float:
         """When a shard last showed that it works on this worker's requests."""
         return max(channel.heard_at for channel in self._channels)
+
+    def traffic(self) -> tuple[int, int, int]:
+        """Returns how many requests it has sent to shards, and the bytes sent and received."""
+        return self._messages, *self._transport.count_bytes()
 
     def check(self) -> None:
         """Raises if the client cannot be used."""
@@ -130,10 +136,15 @@ class Client:
         if ticket.replies is None:
             if not ticket.is_answered:
                 with self._span("fleetps::wait"), signals.critical:
+                    began = self.now()
                     try:
                         self._wait(ticket, timeout_s)
                     finally:
                         self._hand_over()
+                if ticket.kind.effect is m.Effect.READ:
+                    self.pull_wait_s += self.now() - began
+                elif issubclass(ticket.kind, m.Update):
+                    self.push_wait_s += self.now() - began
             replies = [ticket.responses[shard].reply for shard in ticket.shards]
             for shard, reply in zip(ticket.shards, replies, strict=True):
                 if isinstance(reply, m.Failure):
@@ -180,7 +191,7 @@ class Client:
         packed = [channels[shard].pack(seq, part, is_rounded) for shard, part in parts.items()]
         ticket: Ticket[R] = Ticket(seq, m.Request, list(parts))
         try:
-            self.seq = seq
+            self.seq, self._messages = seq, self._messages + len(parts)
             for (shard, part), frames in zip(parts.items(), packed, strict=True):
                 ticket.kind, self._open[seq] = type(part), ticket
                 channels[shard].send(seq, part, frames)

@@ -24,6 +24,7 @@ class RoutedUpdate(NamedTuple):
     pull: m.Pull  # Every shard is sent this whole.
     row_pulls: Sequence[Routed[m.RowPull]]
     lookups: int
+    stats: m.Stats | None
 
 
 class Router:
@@ -81,7 +82,7 @@ class Router:
             pull = m.Pull(update.pull.dense, row_pulls, update.pull.changes)
             push = m.Push(update.settings, dense[shard], rows[shard])
             parts[shard] = (
-                m.Step(pull, push, stamps[shard], update.lookups)
+                m.Step(pull, push, stamps[shard], update.lookups, update.stats)
                 if stamps
                 else m.Update(pull, push)
             )

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.limits import MAX_WORKERS
-from fleetps.protocol.messages import Join, Process, Restart, Resume
+from fleetps.protocol.messages import Join, Process, Restart, Resume, Stats
 
 GRACE_S = 2.0  # A worker whose connection comes back within this time was never away.
 RESUME_S = 10.0  # Once one worker has resumed on a restarted server, the others get this long.
@@ -41,6 +41,7 @@ class Member:
     barriers_passed: int = 0  # Collectives count too.
     clock: int = 0  # Its own count of its steps, as of its last push.
     staleness: float = 0.0
+    stats: Stats | None = None
     restart: Restart | None = None  # If it has resumed, this says what the shard had lost.
 
     @property

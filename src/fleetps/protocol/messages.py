@@ -101,6 +101,19 @@ class Stamp(_Record):
     lookahead: bool = False
 
 
+class Stats(_Record):
+    """A worker's means for one step. The names are public, and docs/watching.md explains them."""
+
+    steps: Count
+    step_s: float
+    messages: float
+    sent_bytes: float
+    received_bytes: float
+    pull_wait_s: float
+    push_wait_s: float
+    fetched_ahead: float | None
+
+
 class Progress(_Record):
     global_step: GlobalStep
     floor: StepCount  # Under a staleness bound, every training worker's clock has reached this.
@@ -395,6 +408,7 @@ class Step(Update):
 
     stamp: Stamp
     lookups: Count = 0  # How many lookups are likely to follow. See `fleetps.server.bypass`.
+    stats: Stats | None = None  # They come about once a second, for `fleetps status`.
 
 
 class Meet(Request[Met]):

@@ -172,7 +172,7 @@ class Handlers:
         step, member = call.request, self._membership.members[call.worker]
         self._shard.check(step.push, step.pull)
         policy = self._policies[step.stamp.optimizer]
-        member.clock = step.stamp.clock
+        member.clock, member.stats = step.stamp.clock, step.stats or member.stats
         member.staleness = max(0.0, policy.global_step - step.stamp.seen)
         return policy
 

@@ -27,6 +27,15 @@ _OF_WORKER = [
     ("worker_staleness", "staleness", "The staleness of its last push."),
     ("worker_last_contact_seconds", "last_contact_s", "The time since it was heard."),
 ]
+_OF_STEP = [
+    ("worker_step_seconds", "step_s", "The mean time from one of its steps to the next."),
+    ("worker_step_messages", "messages", "The requests that it sends in a step."),
+    ("worker_step_sent_bytes", "sent_bytes", "What it sends in a step."),
+    ("worker_step_received_bytes", "received_bytes", "What it receives in a step."),
+    ("worker_step_pull_wait_seconds", "pull_wait_s", "How long it waits for pulls in a step."),
+    ("worker_step_push_wait_seconds", "push_wait_s", "How long it waits for pushes in a step."),
+    ("worker_fetched_ahead_ratio", "fetched_ahead", "Its lookups that need no request."),
+]
 
 
 class Exporter:
@@ -62,6 +71,7 @@ class Exporter:
             (_OF_SERVER, [], "", [status]),
             (_OF_TABLE, ["table"], "name", status["tables"]),
             (_OF_WORKER, ["worker"], "worker", status["workers"]),
+            (_OF_STEP, ["worker"], "worker", [w | (w["stats"] or {}) for w in status["workers"]]),
         ):
             for name, field, meaning in gauges:
                 gauge = GaugeMetricFamily(f"fleetps_{name}", meaning, labels=label)

@@ -6,6 +6,8 @@ from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
 
+from msgspec.structs import asdict
+
 from fleetps.server.dispatcher import Dispatcher
 from fleetps.server.node import Node
 
@@ -59,6 +61,7 @@ def _workers(dispatcher: Dispatcher, now: float) -> Iterator[Fields]:
             "last_contact_s": now - member.contact_at if member.has_joined else None,
             "last_request_s": now - member.requested_at if member.has_joined else None,
             "waiting": dispatcher.why_waiting(worker, now),
+            "stats": asdict(member.stats) if member.stats else None,
         }
 
 

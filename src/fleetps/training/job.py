@@ -152,6 +152,7 @@ class Job(Worker):
     def _retire(self, replaced: list[StepMachine], successor: str, taken: set[int]) -> None:
         """Every worker brings the trained values home, and then the servers drop the tables."""
         self.barrier(call := "distributed_optimizer with a fresh optimizer")
+        self.forget_guesses()
         for machine in replaced:
             machine.finish(successor)
             self.machines.remove(machine)

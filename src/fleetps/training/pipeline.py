@@ -55,11 +55,13 @@ class Pipeline:
         ]
         # As many lookups are likely to follow this push as came before it.
         lookups, self._on_demand = reads.on_demand - self._on_demand, reads.on_demand
+        requests, stats = [p.request for p in pulls], self._worker.stats.report()
         update = RoutedUpdate(
-            settings, *gradients.routed(), pull, [p.request for p in pulls], lookups if keep else 0
+            settings, *gradients.routed(), pull, requests, lookups if keep else 0, stats
         )
         ticket = self._router.send_update(update, stamps, is_rounded)
         note_sent(pulls, ticket)
+        reads.pushes += 1
         self._pending.append((ticket, gradients.is_update))
 
     def collect(self, keep: int) -> Ticket[m.Pushed] | None:
@@ -113,6 +115,7 @@ class Pipeline:
 
     def _note(self, ticket: Ticket[m.Pushed], replies: list[m.Pushed]) -> None:
         self.progress.measure(replies)
+        self._worker.reads.pushes += 1
         self._worker.warn_of_lost("a step", ticket)
         for source in self._plan.remote_rows:
             if ticket.seq > source.min_seq:

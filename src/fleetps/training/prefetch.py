@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
-import torch
 from torch import Tensor, nn
 
+from fleetps.embedding.guesser import join_ids
 from fleetps.embedding.named import TableModule
 from fleetps.embedding.rewrite import Rewritten, Stock
 from fleetps.embedding.table import Table, as_ids
@@ -21,12 +21,16 @@ Lookups = Mapping[Any, Tensor | Sequence[Tensor]]  # By embedding module.
 _PULLED = TableModule, Rewritten
 
 
-def prefetch(batches: Iterable[Batch], lookups: Callable[[Batch], Lookups]) -> Iterator[Batch]:
+def prefetch(
+    batches: Iterable[Batch], lookups: Callable[[Batch], Lookups] | None
+) -> Iterator[Batch]:
     if (job := if_worker()) is None:
         yield from batches
         return
-    window, failure = PrefetchWindow(), None
-    coming = ((batch, _plan(lookups(batch))) for batch in batches)
+    window, failure = PrefetchWindow(learns=lookups is None), None
+    coming = (
+        (batch, _plan(lookups(batch)) if lookups else _guess(window, batch)) for batch in batches
+    )
     job.reads.windows.append(window)
     try:
         while True:
@@ -44,6 +48,11 @@ def prefetch(batches: Iterable[Batch], lookups: Callable[[Batch], Lookups]) -> I
         job.reads.windows.remove(window)
     if failure:
         raise failure
+
+
+def _guess(window: PrefetchWindow, batch: object) -> Pulls:
+    guesses = window.guesser.guess(batch) if window.guesser else {}
+    return {key: PendingRows(key[0], ids, key[1]) for key, ids in guesses.items()}
 
 
 def _plan(lookups: Lookups) -> Pulls:
@@ -69,7 +78,7 @@ def _plan(lookups: Lookups) -> Pulls:
     for (table, as_zeros), held in wanted.items():
         checked = [as_ids(part, table.label) for part in held]
         if checked and isinstance(source := table.source, RemoteRows):
-            pulls[source, as_zeros] = PendingRows(source, _join(checked), as_zeros)
+            pulls[source, as_zeros] = PendingRows(source, join_ids(checked), as_zeros)
     return pulls
 
 
@@ -78,7 +87,3 @@ def _is_on_gpu(ids: object) -> bool:
     if not isinstance(ids, Tensor) or ids.is_cpu:
         return False
     return ids.device.type == transfer.GPU and not ids.is_nested
-
-
-def _join(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])

@@ -14,6 +14,7 @@ from fleetps import ops
 from fleetps.client.client import Ticket
 from fleetps.client.router import Routed, Router
 from fleetps.dense.flat import join_rows
+from fleetps.embedding.guesser import IdGuesser, Round
 from fleetps.embedding.source import Found, RoutedIds, RowBatch, TrainedRows, Versions
 from fleetps.errors import FleetError
 from fleetps.protocol import messages as m
@@ -27,9 +28,14 @@ log = logging.getLogger(__name__)
 class Reads:
     """What all of a worker's lookups share."""
 
+    # It serves a lookup that no window has prefetched, and is told whether that may pass a push.
+    fetch: "Callable[[Reads, PullKey, Tensor, bool], Found]"
     windows: "list[PrefetchWindow]" = field(default_factory=list)  # Iterate over a copy of it.
     min_seq: int = 0  # Rows that an earlier request pulled are too old to use.
-    on_demand: int = 0  # How many training lookups have had to ask for their rows.
+    on_demand: int = 0  # How many requests for rows have been made by training lookups.
+    lookups: int = 0
+    ahead: int = 0  # So many of the lookups have needed no request of their own.
+    pushes: int = 0  # It grows whenever a push is sent or answered.
     recomputes: bool = False  # Whether backward has looked rows up, as checkpointing does.
     # Rows with more updates than this are far ahead of the worker's dense weights.
     max_updates: float = math.inf
@@ -81,23 +87,19 @@ class RemoteRows(TrainedRows):
         """Uses a prefetched pull that has all of `ids`, or else makes one."""
         if (access := self.attached or self.attach()) is None:
             return super().fetch(ids, unknown_as_zeros)
-        reads = access.reads
-        for window in reads.windows[:]:
-            if (pull := window.current.get((self, unknown_as_zeros))) is None:
-                continue
-            if pull.unique.is_of(ids):
-                positions = pull.unique.positions
-                is_shaped = positions.shape == ids.shape
-                return Found(pull, positions if is_shaped else positions.view(ids.shape), True)
-            positions = pull.unique.locate(ids)
-            if ids.numel() == 0 or positions.min() >= 0:
-                return Found(pull, positions, False)
-        pull = PendingRows(self, ids, unknown_as_zeros)
+        reads, key = access.reads, (self, unknown_as_zeros)
+        reads.lookups += 1
+        for window in (windows := reads.windows[:]):
+            if found := window.find(key, ids):
+                reads.ahead += 1
+                return found
+        for window in windows:
+            window.note_missed(key, ids)
         reads.recomputes |= backward_id() != -1
         # A stale read is allowed only in training. Activation checkpointing forbids it, because its
         # second forward pass must see the same rows as the first.
-        pull.may_bypass = pull.is_training and not reads.recomputes
-        return Found(pull, pull.unique.positions, True)
+        may_bypass = torch.is_grad_enabled() and not (unknown_as_zeros or reads.recomputes)
+        return reads.fetch(reads, key, ids, may_bypass)
 
     def read(self, ids: Tensor, column: int, out: Tensor) -> None:
         if (access := self.attach()) is None:
@@ -216,6 +218,19 @@ class PendingRows(RowBatch):
         """Whether it was sent after every push that this worker has seen answered."""
         return self.seq >= max(self.source.min_seq, self.source.access.reads.min_seq)
 
+    def whole(self, ids: Tensor) -> Found:
+        """The place of a lookup of just the ids that this was made for."""
+        positions = self.unique.positions
+        is_shaped = positions.shape == ids.shape
+        return Found(self, positions if is_shaped else positions.view(ids.shape), True)
+
+    def find(self, ids: Tensor) -> Found | None:
+        """Returns None unless it has all of the ids."""
+        if self.unique.is_of(ids):
+            return self.whole(ids)
+        positions = self.unique.locate(ids)
+        return Found(self, positions, False) if not ids.numel() or positions.min() >= 0 else None
+
     def rows(self) -> Tensor:
         router, reads = self.source.access
         if not self.is_fresh:
@@ -243,7 +258,8 @@ def note_sent(pulls: Sequence[PendingRows], ticket: Ticket[m.Pulled]) -> None:
         pull._sending = _Sending(ticket, position)
 
 
-Pulls = dict[tuple[RemoteRows, bool], PendingRows]  # By source, and by `unknown_as_zeros`.
+PullKey = tuple[RemoteRows, bool]  # A source, and whether its unknown ids read as zeros.
+Pulls = dict[PullKey, PendingRows]
 
 
 class PrefetchWindow:
@@ -252,10 +268,29 @@ class PrefetchWindow:
     One thread advances it, while a step of any thread may read it. So readers take snapshots.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, learns: bool) -> None:
+        """Unless it `learns` the ids, it is told them."""
+        self.guesser = IdGuesser[PullKey]() if learns else None
+        self._round: Round[PullKey] | None = None
         self.current: Pulls = {}
         self.queue: deque[tuple[Any, Pulls]] = deque()
         self._stepped: set[object] = set()  # These sources have stepped on the current batch.
+
+    def find(self, key: PullKey, ids: Tensor) -> Found | None:
+        found = pull.find(ids) if (pull := self.current.get(key)) else None
+        if found and (lookups := self._round):
+            lookups.note_served(key, ids)
+        return found
+
+    def note_missed(self, key: PullKey, ids: Tensor) -> None:
+        if lookups := self._round:
+            lookups.note_missed(key, ids)
+
+    def forget(self) -> None:
+        """Must be called when a table leaves the servers, since its pulls would still be sent."""
+        self.guesser, self._round = self.guesser and IdGuesser(), None
+        for pulls in [self.current, *(pulls for _, pulls in list(self.queue))]:
+            pulls.clear()
 
     def pulls_for_step(
         self, sources: Collection[object], unanswered: list[int], keep: int
@@ -276,6 +311,9 @@ class PrefetchWindow:
     def advance(self) -> Any:
         """Moves to the next batch, and sends the pulls that no step has taken along."""
         batch, self.current = self.queue.popleft()
+        if self.guesser:
+            guessed = {key: pull.unique.positions.numel() for key, pull in self.current.items()}
+            self._round = self.guesser.begin(batch, guessed)
         stepped, self._stepped = self._stepped, set()
         due = [pull for pull in self.current.values() if not pull.is_fresh]
         if self.queue:

@@ -158,6 +158,7 @@ class StepMachine:
             self.phase = before
         for table in self.plan.stock_tables:
             table.after_step()
+        self.worker.stats.note_step(self.mode.strategy)
         self.pipeline.raise_if_full()
         return loss if closure is None else inner_loss
 
@@ -201,6 +202,7 @@ class StepMachine:
                 module.note_trained()
         self._group_sizes = sizes
         self.mode.note_new_groups()
+        self.worker.stats.restart()
 
     def flush(self, before_wait: bool = False) -> None:
         """Sends all changes and waits for every push. The caller then installs fresh values."""

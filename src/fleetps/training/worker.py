@@ -16,8 +16,10 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.limits import PEER_TIMEOUT_S
 from fleetps.protocol.placement import COORDINATOR
 from fleetps.strategy import DistributedStrategy
+from fleetps.training.forward_pulls import ForwardPulls
 from fleetps.training.plan import Plan
 from fleetps.training.remote_rows import Access, Reads
+from fleetps.training.stats import StepStats
 from fleetps.util import signals
 
 log = logging.getLogger(__name__)
@@ -113,7 +115,9 @@ class Worker:
     def __init__(self, rank: Rank, strategy: DistributedStrategy, connection: Connection) -> None:
         self.rank, self.connection, self.client = rank, connection, connection.client
         self.strategy = strategy  # It holds for optimizers that are given none, and outside any.
-        self.operation_lock, self.reads = OperationLock(self.client), Reads()
+        self.operation_lock, self._forward_pulls = OperationLock(self.client), ForwardPulls()
+        self.reads = Reads(self._forward_pulls.fetch)
+        self.stats = StepStats(self.client, self.reads, rank.index)
         self.plans: list[Plan] = []  # One for each distributed optimizer, in order.
         self.has_trained = False  # It is True from the first step or save on.
         self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.
@@ -127,6 +131,11 @@ class Worker:
         ]
         # The first real request waits for this one, under the time limit of its own optimizer.
         self._joining = self.client.submit(dict(enumerate(joins)))
+
+    def forget_guesses(self) -> None:
+        self._forward_pulls.forget()
+        for window in self.reads.windows[:]:
+            window.forget()
 
     def router(self, timeout_s: float | None = None) -> Router:
         """Returns a router with that time limit, once the shards have accepted this worker."""

@@ -31,7 +31,7 @@ class _Block:
         fd, self.address, self.memory = shared_memory.create(nbytes)
         weakref.finalize(self, os.close, fd).atexit = False  # The last requests go at exit.
         self.lease: weakref.ref[Bytes] = weakref.ref(self.memory[:])
-        self.used_at = 0
+        self.used_at = self.request_bytes = 0
 
 
 @dataclass(slots=True)
@@ -52,6 +52,7 @@ class WorkerBlocks:
         self._nbytes = 0  # A block has this size, which holds the largest recent message each way.
         self._needed = 0  # The same measure, over the requests since it was last reset.
         self._count = 0
+        self.sent_bytes = self.received_bytes = 0
         self._offer_in, self._pause = 0, _FIRST_PAUSE
 
     def pack(self, message: ToServer) -> Packed:
@@ -60,24 +61,29 @@ class WorkerBlocks:
             self._blocks = {a: b for a, b in self._blocks.items() if b.lease() is not None}
         is_exchange = type(message) is Envelope and isinstance(message.request, Exchange)
         if not (self._shares and is_exchange and (block := self._free_block())):
-            return Packed(self._measured(codec.encode(message)))
+            self.sent_bytes += self._measure(frames := codec.encode(message))
+            return Packed(frames)
         lease = np.frombuffer(block.memory.data, np.uint8)
         block.lease, arena = weakref.ref(lease), _native.Arena(lease, 0)
         frames = codec.encode(message, arena)
         frames[0] = shared_memory.tag(block.address, arena.used) + frames[0]
-        return Packed(self._measured(frames, arena.used), block.address, lease)
+        block.request_bytes = arena.used
+        self.sent_bytes += self._measure(frames, arena.used)
+        return Packed(frames, block.address, lease)
 
     def unpack(self, frames: list[Frame]) -> ToWorker:
         """The echo of an offer, or a reply in a block that was given up, counts as a `Ping`."""
         if (tag := shared_memory.split_tag(frames)) is None:
-            return self._decoder.decode(self._measured(frames))
+            self.received_bytes += self._measure(frames)
+            return self._decoder.decode(frames)
         address, used = tag
         block = self._blocks.get(address)
         if block is None or (lease := block.lease()) is None:
             self._shares |= self._offer is not None and address == self._offer.address
             return Ping()
         self._offer_in, self._pause = 0, _FIRST_PAUSE
-        return self._decoder.decode(self._measured(frames, used), lease)
+        self.received_bytes += self._measure(frames, used) - block.request_bytes
+        return self._decoder.decode(frames, lease)
 
     def offer(self) -> bytes | None:
         """A frame that asks the server whether it can share, when it is time to ask.
@@ -101,12 +107,13 @@ class WorkerBlocks:
         shared_memory.split_tag(frames := list(packed.frames))
         return Packed(codec.encode(Decoder[Envelope](Envelope).decode(frames, packed.lease)))
 
-    def _measured(self, frames: list[Frame], in_block: int = 0) -> list[Frame]:
+    def _measure(self, frames: list[Frame], in_block: int = 0) -> int:
+        """Returns a message's size, and has later blocks made large enough for it."""
         nbytes = sum(map(len, frames))
         self._needed = max(self._needed, 2 << (nbytes + in_block).bit_length())
         if nbytes > _WORTH_SHARING_BYTES:
             self._nbytes = max(self._nbytes, self._needed)
-        return frames
+        return nbytes + in_block
 
     def _free_block(self) -> _Block | None:
         self._count += 1

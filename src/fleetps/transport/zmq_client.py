@@ -146,6 +146,10 @@ class WorkerSockets:
         with contextlib.suppress(BlockingIOError):
             self._waker.send(b"!")
 
+    def count_bytes(self) -> tuple[int, int]:
+        """Returns all that was sent and received, whether as frames or in shared memory."""
+        return sum(b.sent_bytes for b in self._blocks), sum(b.received_bytes for b in self._blocks)
+
     def why_silent(self, server: int) -> str:
         if "://" in self.endpoints[server]:
             return "Its own error, if it had one, is above."

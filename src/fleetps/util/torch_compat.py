@@ -9,7 +9,7 @@ import multiprocessing
 import operator
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +23,7 @@ from torch.utils._pytree import tree_map_only as tree_map_only
 from torch.utils.hooks import RemovableHandle
 
 _NOTHING = contextlib.nullcontext()
+_MODULE_CALL = nn.Module.__call__.__code__
 
 # Tensors.
 
@@ -240,6 +241,26 @@ def before_load(module: nn.Module, hook: Callable[..., None]) -> RemovableHandle
 def remove_global_forward_hook(handle: RemovableHandle) -> None:
     handle.remove()
     _global_forward_hooks_with_kwargs.pop(handle.id, None)  # `remove` leaves this entry behind.
+
+
+class ModuleCall(NamedTuple):
+    module: nn.Module
+    inputs: tuple[tuple[Any, ...], dict[str, Any]]  # The positional and the keyword arguments.
+    notes: Any  # What is stored here under a name of fleetps's own is freed when the call returns.
+
+
+def outermost_module_call() -> ModuleCall | None:
+    """Finds it on this thread's stack. A hook would go along into every copy of the model."""
+    frame: Any = sys._getframe(1)
+    outermost = None
+    while frame is not None:
+        if frame.f_code is _MODULE_CALL:
+            outermost = frame
+        frame = frame.f_back
+    if outermost is None:
+        return None
+    names = outermost.f_locals
+    return ModuleCall(names["self"], (names["args"], names["kwargs"]), names)
 
 
 def is_importing_main() -> bool:

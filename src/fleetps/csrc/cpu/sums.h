@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "cpu/dispatch.h"
 #include "sampling.h"
 
 namespace fleetps {
@@ -80,6 +81,8 @@ class Sums {
       found = bit_cast<Real>(top);
       // As unsigned bits, NaN, infinity and whatever has a sign all lie above any plain weight.
       if (top <= bit_cast<Bits>(E::kLarge)) return double{sum(sums)} * E::scale(found);
+    } else if constexpr (!E::kDouble) {
+      return mass_of_logits(x, n, found);
     }
     return mass(x, n, found = peak(x, n));
   }
@@ -111,12 +114,50 @@ class Sums {
   struct AsTheyAre {};
   typedef Bits Words __attribute__((vector_size(32)));
   static constexpr int kWidth = 32 / sizeof(Real), kWays = 4;  // So that additions overlap.
+  static constexpr int kStep = kWays * kWidth;
 
   static Real sum(const Reals (&ways)[kWays]) {
     const Reals all = (ways[0] + ways[1]) + (ways[2] + ways[3]);
     const Real low = (all[0] + all[1]) + (all[2] + all[3]);
     if constexpr (kWidth == 8) return low + ((all[4] + all[5]) + (all[6] + all[7]));
     return low;
+  }
+
+  // A NaN stays one through the arithmetic, and +inf becomes one, so no entry needs a check.
+  static Real mass_of_logits(const Real* x, int64_t n, Real& found) {
+    Real top = E::kLowestPeak;
+    const int64_t whole = n - n % kStep;
+    Real tops[kStep], sums[kStep] = {};
+    std::fill_n(tops, kStep, top);
+    for (int64_t at = 0; at < whole; at += kStep) {
+#pragma omp simd
+      for (int i = 0; i < kStep; ++i) tops[i] = tops[i] > x[at + i] ? tops[i] : x[at + i];
+    }
+    for (int64_t i = whole; i < n; ++i) top = top > x[i] ? top : x[i];
+#pragma omp simd reduction(max : top)
+    for (int i = 0; i < kStep; ++i) top = top > tops[i] ? top : tops[i];
+    found = top;
+    for (int64_t at = 0; at < whole; at += kStep) {
+      prefetch_line(x + n + at), prefetch_line(x + n + at + kStep / 2);  // The next run's entries.
+#pragma omp simd
+      for (int i = 0; i < kStep; ++i) sums[i] += exp_or_nan(x[at + i] - top);
+    }
+    Real total = 0;
+#pragma omp simd reduction(+ : total)
+    for (int64_t i = whole; i < n; ++i) total += exp_or_nan(x[i] - top);
+#pragma omp simd reduction(+ : total)
+    for (int i = 0; i < kStep; ++i) total += sums[i];
+    return total;
+  }
+
+  // As `exp_negative`, but it keeps a NaN, and takes fewer instructions.
+  static float exp_or_nan(float x) {
+    constexpr float kRound = 0x1.8p23f + 127;  // The sum's low bits are then a float's exponent.
+    const float power = std::max(x * 1.44269504f, -127.f), shifted = power + kRound;
+    const float r = power - (shifted - kRound);
+    const float tail = 5.55071327e-2f + r * (9.67554133e-3f + r * 1.32764720e-3f);
+    const float near_one = 1.00000007f + r * (0.693146967f + r * (0.240221197f + r * tail));
+    return near_one * bit_cast<float>(bit_cast<uint32_t>(shifted) << 23);
   }
 
   // Calls `use(way, vector)` with the entries under `map`, and entries of no mass after the last.
@@ -136,7 +177,6 @@ class Sums {
         use(way, next);
       }
     };
-    constexpr int kStep = kWays * kWidth;
     for (; n >= kStep; n -= kStep, x += kStep) take(x);
     if (n == 0) return;
     Real rest[kStep];

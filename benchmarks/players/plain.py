@@ -1,0 +1,41 @@
+"""A fleetps worker as people write one: a module with a table for each slot, in a plain loop."""
+
+import argparse
+from collections.abc import Callable
+
+import seat
+import torch
+from ctr26 import DIM, LR, SLOTS, Batch
+from torch import Tensor, nn
+from tower import Tower, in_torch
+
+import fleetps
+from fleetps import fleet
+
+parser = argparse.ArgumentParser()
+parser.add_argument("--prefetch", action="store_true")
+args = parser.parse_args()
+
+
+class Model(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.tables = nn.ModuleList(fleetps.SparseEmbedding(f"t{i}", DIM) for i in range(SLOTS))
+        self.tower = Tower()
+
+    def forward(self, batch: Batch) -> Tensor:
+        return self.tower([table(batch.ids[:, i]) for i, table in enumerate(self.tables)], batch)
+
+
+model = Model()
+optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), LR))
+
+
+def train(batches: list[Batch]) -> Callable[[], float]:
+    for batch in fleet.prefetch(batches) if args.prefetch else batches:
+        optimizer.minimize(loss := model(batch))
+    fleet.barrier_worker()  # The last push counts too.
+    return loss.item
+
+
+seat.play(in_torch, train)
