@@ -63,7 +63,9 @@ class Build(build_ext):
         cpu = {path.name: build.compile(cxx, path) for path in sorted(CSRC.glob("cpu/*.cpp"))}
         linker = [*self.compiler.compiler_cxx, "-shared", *shlex.split(os.getenv("LDFLAGS", ""))]
         objects = [*cpu.values(), binding]
-        modules = {"fleetps._native": build.link(linker, objects, ["-ldl"], "_native.so")}
+        modules = {
+            "fleetps._native": build.link(linker, objects, ["-ldl", "-pthread"], "_native.so")
+        }
         if NVCC:
             linker = [NVCC, "-shared", "--cudart=static", "-Xlinker=--exclude-libs=ALL", *GPU_FLAGS]
             objects = [cpu["directory.cpp"], *cuda_objects]

@@ -138,7 +138,7 @@ def step(gradients=(1, 1), clock=1, key=KEY, lr=1, needs_floor=0, seen=0, ids=()
     """One SGD step. A gradient of None is one that the worker lacks."""
     flags = bytes(gradient is not None for gradient in gradients)
     values = np.array([-g for g in gradients if g is not None], np.float32)
-    rows = m.RowPush("t", 0, np.array(ids, np.int64), -np.ones(len(ids), np.float32))
+    rows = m.RowPush(["t"], [len(ids)], 0, np.array(ids, np.int64), -np.ones(len(ids), np.float32))
     push = m.Push([("sgd", {"lr": lr})], [m.DensePush(key, 0, flags, values)], [rows])
     return m.Step(m.Pull([key]), push, m.Stamp(key, 1, seen, clock, needs_floor), lookups)
 

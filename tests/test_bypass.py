@@ -35,7 +35,7 @@ def push(worker, now=0.0, lookups=1, **options):
 
 def look_up(worker):
     """How many pushes the row has."""
-    pull = m.Pull(rows=[m.RowPull("t", np.array([7]), False)])
+    pull = m.Pull(rows=[m.RowPull(["t"], [1], np.array([7]), False)])
     return worker.ask(m.Lookup(pull, may_bypass=True)).rows[0].item()
 
 
@@ -95,7 +95,7 @@ def test_a_push_that_its_worker_waits_for_takes_the_others_along():
 def test_a_request_that_changes_a_table_never_bypasses_a_push():
     _, a = alone()
     push(a)
-    rows = [m.RowPush("t", None, np.array([7]), np.ones(1, np.float32))]
+    rows = [m.RowPush(["t"], [1], None, np.array([7]), np.ones(1, np.float32))]
     response = a.send(m.Update(m.Pull(), m.Push(rows=rows)))["a"]
     assert (response.seq, response.counts.updates) == (a.seq, 2)
     assert look_up(a) == 2

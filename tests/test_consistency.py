@@ -17,7 +17,7 @@ from fleetps.storage.changes import ChangeTracker
 def test_a_round_applies_the_mean_once_with_the_furthest_workers_settings():
     _, a, b = started("sync", "ab")
     assert b.send(step((2, None), clock=5, lr=3, ids=[7, 8])) == {}
-    pull = m.Pull([KEY], [m.RowPull("t", np.array([7, 8, 9]), True)])
+    pull = m.Pull([KEY], [m.RowPull(["t"], [3], np.array([7, 8, 9]), True)])
     responses = a.send(replace(step((4, 1), clock=2, lr=100, ids=[8]), pull=pull))
     assert weights(responses["a"]) == weights(responses["b"]) == [9, 1.5]
     assert responses["a"].reply.rows[0].tolist() == [1.5, 3, 0]

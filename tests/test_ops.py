@@ -33,12 +33,43 @@ def test_unique_finds_each_id_once_and_routes_it_by_the_id_alone(values, servers
         assert ops.Unique(owned.flip(0), servers).counts[server] == len(owned)
 
 
-@given(st.lists(any_id, max_size=50), st.lists(any_id, max_size=50), st.integers(1, 3))
-def test_locate_gives_positions_or_minus_one(known, asked, servers):
-    unique = ops.Unique(torch.tensor(known, dtype=torch.int64), servers)
-    places = {value: place for place, value in enumerate(unique.ids.tolist())}
-    found = unique.locate(torch.tensor(asked + known, dtype=torch.int64))
-    assert found.tolist() == [places.get(value, -1) for value in asked + known]
+LAYOUTS = [
+    lambda ids: ids,
+    lambda ids: torch.stack([ids, ~ids], 1)[:, 0],
+    lambda ids: torch.stack([ids, ~ids], 1)[:, :1],
+    lambda ids: ids.view(-1, 2 - len(ids) % 2).t().contiguous().t(),
+    lambda ids: torch.stack([ids, ~ids], 1)[None, :, :1],
+]
+lookups = st.lists(st.integers(0, 9) | any_id, max_size=20)
+
+
+@given(
+    st.lists(st.lists(lookups, min_size=1, max_size=3), min_size=1, max_size=4),
+    lookups,
+    st.integers(1, 3),
+    st.sampled_from(LAYOUTS),
+)
+def test_several_tables_are_deduplicated_as_each_would_be_alone(tables, asked, shards, laid_out):
+    def tensor(values):
+        return laid_out(torch.tensor(values, dtype=torch.int64))
+
+    joint = ops.UniqueByTable([list(map(tensor, own)) for own in tables], shards)
+    every = [lookup for own in tables for lookup in own]
+    assert joint.array[joint.positions].tolist() == [id for lookup in every for id in lookup]
+    start = first = 0
+    for number, own in enumerate(tables):
+        alone = ops.Unique(torch.cat([tensor(lookup).flatten() for lookup in own]), shards)
+        distinct = alone.ids.tolist()
+        assert joint.array[start : start + len(distinct)].tolist() == distinct
+        assert joint.counts[number].tolist() == alone.counts
+        for ids in (*own, own[0][::-1], asked):
+            assert joint.match(number, tensor(ids)) == (
+                first + own.index(ids) if ids in own else -1
+            )
+            located = joint.locate(number, tensor(ids))
+            assert (located is not None) == set(ids).issubset(distinct)
+            assert located is None or alone.ids[located].flatten().tolist() == ids
+        start, first = start + len(distinct), first + len(own)
 
 
 @pytest.mark.parametrize("stride", [1, 6, 2**32, 2**48])

@@ -347,7 +347,7 @@ def paired():
 
 
 def request(seq, size=10_000):
-    rows = m.RowPush("t", None, np.arange(9), np.full(size, seq, np.float32))
+    rows = m.RowPush(["t"], [9], None, np.arange(9), np.full(size, seq, np.float32))
     return m.Envelope(0, b"a", 0, 0, seq, 0, 0, m.Update(m.Pull(), m.Push(rows=[rows])))
 
 
@@ -414,7 +414,7 @@ def test_a_damaged_tag_is_refused_or_dropped_and_the_server_lives_on(processes, 
     (endpoint,) = processes.serve()
     fd, address, memory = shared_memory.create(4096)
     pid, _, name = struct.unpack("<II16s", address)
-    lookup = m.Lookup(m.Pull(rows=[m.RowPull("t", np.arange(16), False)]))
+    lookup = m.Lookup(m.Pull(rows=[m.RowPull(["t"], [16], np.arange(16), False)]))
     (head,) = codec.encode(m.Envelope(0, b"a", 0, 0, 1, 0, 0, lookup), _native.Arena(memory, 0))
 
     def tag(address=address, used=128):

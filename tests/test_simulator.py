@@ -89,7 +89,7 @@ def test_it_catches_pushes_that_are_applied_out_of_order(tmp_path, monkeypatch):
 
     def swaps_two_steps(shard, mutation, *caller):
         for rows in mutation.push.rows if isinstance(mutation, ApplyPush) else ():
-            if rows.key == "table 'own'":
+            if rows.keys == ["table 'own'"]:
                 rows.values = np.select([rows.values == 3, rows.values == 5], [5, 3], rows.values)
                 rows.values = rows.values.astype(np.float32)
         return apply(shard, mutation, *caller)

@@ -228,11 +228,11 @@ def mutate(value, rng, odd):
 def requests():
     ids, rows, flags = np.arange(2), np.ones(2, np.float32), b"\1\1"
     where, save_id = m.Folder("saved", "/"), "0" * 16
-    pull = m.Pull([KEY], [m.RowPull("t", ids, False)], [("t", 0)])
+    pull = m.Pull([KEY], [m.RowPull(["t"], [len(ids)], ids, False)], [("t", 0)])
     push = m.Push(
         [("adam", {"lr": 0.1, "beta1": 0.9, "beta2": 0.9, "eps": 1e-8})],
         [m.DensePush(KEY, 0, flags, rows)],
-        [m.RowPush("t", 0, ids, rows)],
+        [m.RowPush(["t"], [len(ids)], 0, ids, rows)],
     )
     return [
         declare(),

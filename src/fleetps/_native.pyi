@@ -1,6 +1,7 @@
 """The native module. Every kernel releases the GIL; `csrc/` holds the contracts."""
 
-from typing import ClassVar, Literal, TypeAlias
+from collections.abc import Callable
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -31,6 +32,9 @@ class Budget:
     limit: int
     @property
     def used(self) -> int: ...
+
+class Threads:
+    def __init__(self, count: int, /) -> None: ...
 
 _Ids: TypeAlias = NDArray[np.int64]
 _Floats: TypeAlias = NDArray[np.float32]
@@ -67,9 +71,24 @@ class SparseTable:
     def waiting(self) -> int: ...
     def bytes_for(self, rows: float, waiting: float, /) -> float: ...
     def reserve(self, state_floats: int, /) -> None: ...
-    def read(
-        self, ids: _Ids, column: int, unknown_as_zeros: bool, out: _Floats | None = None
-    ) -> _Floats: ...
+    # These three take distinct tables. `ids` has `counts[0]` ids of the first, and so on.
+    @staticmethod
+    def count_floats(tables: list[SparseTable], counts: list[int], ids: _Ids, /) -> int: ...
+    @staticmethod
+    def read_each(
+        tables: list[SparseTable], counts: list[int], ids: _Ids, column: int,
+        unknown_as_zeros: bool, allocate: Callable[[int], _Floats], threads: Threads, /,
+    ) -> _Floats: ...  # fmt: skip
+    @staticmethod
+    def push_each(
+        tables: list[SparseTable], counts: list[int], ids: _Ids, settings: Settings,
+        values: _Floats, threads: Threads, /,
+    ) -> list[tuple[int, int | None, int]]:  # fmt: skip
+        """Gives a table's position and what `push` would, for each that has something to report.
+
+        In place of the ids that found no room, -1 says that the optimizer state found none.
+        """
+    def read(self, ids: _Ids, column: int, unknown_as_zeros: bool) -> _Floats: ...
     def write(self, ids: _Ids, column: int, values: _Floats, /) -> int: ...
     def push(self, settings: Settings, ids: _Ids, values: _Floats, /) -> tuple[int | None, int]:
         """First, an id whose update would have overflowed."""
@@ -96,6 +115,9 @@ class Arena:
     def put(self, values: NDArray[np.generic] | list[_Floats], /) -> bytes | None:
         """Where they lie, once copied in end to end if need be. None if they do not fit."""
 
+def transpose_stretches(
+    values: NDArray[Any] | list[NDArray[Any]], counts: _Ids, row_bytes: int, out: NDArray[Any], /
+) -> None: ...
 def all_finite(values: _Floats | list[_Floats], /) -> bool: ...
 def narrow(values: _Floats | list[_Floats], /) -> NDArray[np.uint16]: ...
 def widen(halves: NDArray[np.uint16], /) -> _Floats: ...
@@ -108,6 +130,7 @@ def push_dense(
     gradients: NDArray[np.float32],
     ahead: NDArray[np.float32] | None = None,
     lookahead: float = 0,
+    threads: Threads | None = None,
 ) -> list[int]: ...
 def sum_rows(
     ids: NDArray[np.int64], rows: NDArray[np.float32], dim: int, /
@@ -116,14 +139,16 @@ def hash_rows(rows: NDArray[np.uint8], /) -> _Ids: ...
 
 # The kernels below take addresses and trust them. Call them through `fleetps.ops`.
 
-class BatchIds:
-    distinct: _Ids
-    positions: NDArray[np.int32]
-    counts: list[int]
-    def __init__(self, ids: int, shape: tuple[int, ...], shards: int, /) -> None: ...
-    def are(self, ids: int, n: int, /) -> bool: ...
-    def locate(self, ids: int, n: int, positions: int, /) -> None: ...
+# The address, rows, columns, row stride and column stride.
+IdMatrix: TypeAlias = tuple[int, int, int, int, int]
 
+class BatchIds:
+    def __init__(self, lookups: list[IdMatrix], each: list[int], shards: int, /) -> None: ...
+    def arrays(self) -> tuple[_Ids, NDArray[np.int32], _Ids]: ...
+    def match(self, table: int, ids: IdMatrix, /) -> int: ...
+    def locate(self, table: int, ids: IdMatrix, positions: int, /) -> bool: ...
+
+def are_below(ids: IdMatrix, size: int, /) -> bool: ...
 def gather(rows: int, count: int, dim: int, positions: int, n: int, out: int, /) -> None: ...
 def pool(
     rows: int, count: int, dim: int, positions: int, n: int, offsets: int, bags: int, weights: int,

@@ -93,8 +93,8 @@ class SparseEmbedding(_InJob):
     def _embed(self, input: Tensor) -> Tensor:
         table, unknown_as_zeros = self._source()
         ids = as_ids(input, table.label)
-        found = table.source.fetch(ids, unknown_as_zeros).without(ids, self._padding)
-        return lookup.embed(table, found, found)
+        located = table.source.fetch(ids, unknown_as_zeros)
+        return lookup.embed(table, located, ids, self._padding, reads_padding=False)
 
 
 class SparseEmbeddingBag(_InJob):

@@ -60,8 +60,7 @@ def _named(process, name, **bounds):
 
 
 def _look_up(table, ids):
-    found = table.source.fetch(ids, False)
-    return lookup.embed(table, found, found)
+    return lookup.embed(table, table.source.fetch(ids, False), ids, None, False)
 
 
 def own_row_in_torch(scales):

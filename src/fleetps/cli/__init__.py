@@ -10,9 +10,10 @@ from pathlib import Path
 import fleetps
 from fleetps.cli import inspection, status
 from fleetps.errors import ConfigurationError
-from fleetps.server.options import Options, parse_bytes
+from fleetps.server.options import MAX_THREADS, Options, parse_bytes
 from fleetps.server.process import Server
 from fleetps.transport.endpoint import Endpoint, parse_endpoints
+from fleetps.util import env
 
 
 def main() -> None:
@@ -55,6 +56,12 @@ def _parser() -> argparse.ArgumentParser:
         "--max-memory",
         metavar="SIZE",
         help="for tables, such as 8G (default: 80%% of the machine's)",
+    )
+    flag(
+        "--threads",
+        type=int,
+        metavar="N",
+        help="how many share the work on its tables (default: 1)",
     )
     flag(
         "--checkpoint-dir",
@@ -108,6 +115,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         "device": arguments.device,
         "max_memory_bytes": arguments.max_memory
         and parse_bytes(arguments.max_memory, "--max-memory"),
+        "threads": arguments.threads,
         "insecure": arguments.insecure,
         "folder": arguments.checkpoint_dir,
         "restore": arguments.restore,
@@ -117,6 +125,7 @@ def _options(arguments: argparse.Namespace) -> Options:
         and Endpoint.parse(arguments.metrics, "--metrics", any_port=True),
     }
     options = Options(**{name: value for name, value in given.items() if value not in (None, "")})
+    env.in_range(options.threads, "--threads", 1, MAX_THREADS)
     if options.save_every_s is not None and not (options.save_every_s > 0 and options.folder):
         raise ConfigurationError("--save-every needs a positive number, and --checkpoint-dir.")
     if arguments.keep is not None and not (options.keep > 0 and options.save_every_s):

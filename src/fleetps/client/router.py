@@ -1,28 +1,35 @@
 """Cuts requests into one part for each shard, and sends each part only where it is needed."""
 
 import itertools
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar, cast
 
+import numpy as np
 from msgspec.structs import replace
+from numpy.typing import NDArray
 
+from fleetps import _native
 from fleetps.client.client import Client, R, Ticket
 from fleetps.protocol import messages as m
 from fleetps.protocol.placement import COORDINATOR
-from fleetps.protocol.specs import RuleSettings
+from fleetps.protocol.specs import Floats, Ids, RuleSettings
 from fleetps.transport.codec import Joined
+from fleetps.util import buffers
 
-_Part = TypeVar("_Part", m.DensePush, m.RowPush, m.RowPull, m.WriteDense, m.WriteRows)
+_Part = TypeVar("_Part", m.DensePush, m.WriteDense, m.WriteRows)
+_Rows = TypeVar("_Rows", m.RowPush, m.RowPull)
 # A part whose ids or values lie in the order of the shards, and how many of them each shard gets.
 Routed = tuple[_Part, Sequence[int]]
+# The same for a part with several tables of one width. Each table has its own row of counts.
+ByTable = tuple[_Rows, Sequence[Sequence[int]] | Ids]
 
 
 class RoutedUpdate(NamedTuple):
     settings: list[RuleSettings]
     dense: Sequence[Routed[m.DensePush]]
-    rows: Sequence[Routed[m.RowPush]]
+    rows: Sequence[ByTable[m.RowPush]]
     pull: m.Pull  # Every shard is sent this whole.
-    row_pulls: Sequence[Routed[m.RowPull]]
+    row_pulls: Sequence[ByTable[m.RowPull]]
     lookups: int
     stats: m.Stats | None
 
@@ -58,12 +65,12 @@ class Router:
         self.call(dict(enumerate(replace(request, ids=ids) for ids in _cut(request.ids, counts))))
 
     def send_lookup(
-        self, rows: Sequence[Routed[m.RowPull]], is_rounded: bool, may_bypass: bool = False
+        self, rows: Sequence[ByTable[m.RowPull]], is_rounded: bool, may_bypass: bool = False
     ) -> Ticket[m.Pulled]:
         """A shard that has none of the ids is not asked."""
         lookups = {
             shard: m.Lookup(m.Pull([], pulls), may_bypass)
-            for shard, pulls in enumerate(self._by_shard(rows))
+            for shard, pulls in enumerate(self._by_shard(rows, _split_tables))
             if any(pull.ids.size for pull in pulls)
         }
         self.client.make_room(self.timeout_s)
@@ -76,9 +83,12 @@ class Router:
 
         A shard that has none of the ids gets the push too, so that its step count keeps up.
         """
-        dense, rows = self._by_shard(update.dense), self._by_shard(update.rows)
+        dense, rows = (
+            self._by_shard(update.dense, _split),
+            self._by_shard(update.rows, _split_tables),
+        )
         parts: dict[int, m.Update] = {}
-        for shard, row_pulls in enumerate(self._by_shard(update.row_pulls)):
+        for shard, row_pulls in enumerate(self._by_shard(update.row_pulls, _split_tables)):
             pull = m.Pull(update.pull.dense, row_pulls, update.pull.changes)
             push = m.Push(update.settings, dense[shard], rows[shard])
             parts[shard] = (
@@ -89,21 +99,51 @@ class Router:
         self.client.make_room(self.timeout_s)
         return self.client.submit(parts, is_rounded)
 
-    def _by_shard(self, parts: Sequence[Routed[_Part]]) -> list[list[_Part]]:
+    def _by_shard(self, parts: Sequence[Any], split: Callable[..., list[Any]]) -> list[list[Any]]:
         if self.shard_count == 1:
             return [[part for part, _ in parts]]
-        each = [_split(part, counts) for part, counts in parts]
-        return [[split[shard] for split in each] for shard in range(self.shard_count)]
+        each = [split(part, counts) for part, counts in parts]
+        return [[pieces[shard] for pieces in each] for shard in range(self.shard_count)]
 
 
 def _split(part: _Part, counts: Sequence[int]) -> list[_Part]:
     """Cuts the part's `ids` and `values`, as far as it has those fields."""
-    if isinstance(part, m.RowPull):
-        return [replace(part, ids=ids) for ids in _cut(part.ids, counts)]
     if isinstance(part, m.DensePush | m.WriteDense):
         return [replace(part, values=values) for values in _cut(part.values, counts)]
     pairs = zip(_cut(part.ids, counts), _cut(part.values, counts), strict=True)
     return [replace(part, ids=ids, values=values) for ids, values in pairs]
+
+
+def _split_tables(part: _Rows, by_table: Sequence[Sequence[int]] | Ids) -> list[_Rows]:
+    counts = np.asarray(by_table, np.int64)
+    each: list[list[int]] = counts.T.tolist()
+    totals, keys = list(map(sum, each)), part.keys
+    pairs = zip(each, _cut(_transposed([part.ids], counts, 1), totals), strict=True)
+    if isinstance(part, m.RowPull):
+        return [replace(part, counts=n, ids=ids) for n, ids in pairs]
+    arrays = cast(Joined, part.values).parts
+    dim = sum(map(len, arrays)) // max(len(part.ids), 1)
+    values = _cut(_transposed(arrays, counts, dim), [total * dim for total in totals])
+    return [
+        m.RowPush(keys, n, part.group, ids, rows, part.is_dense)
+        for (n, ids), rows in zip(pairs, values, strict=True)
+    ]
+
+
+def join_by_table(parts: list[Floats], counts: Ids, shards: list[int], dim: int) -> Floats:
+    """Makes a matrix, with each table's rows in turn, of what `shards` have answered to a pull."""
+    if len(parts) == 1:
+        return parts[0].reshape(-1, dim)
+    return _transposed(parts, counts.T[shards], dim).reshape(-1, dim)
+
+
+def _transposed(parts: list[Any], counts: Ids, width: int) -> NDArray[Any]:
+    """Reorders stretches of rows, from the order of the rows of `counts` to that of its columns."""
+    if len(parts) == 1 and len(counts) == 1:
+        return cast(NDArray[Any], parts[0])
+    out = buffers.empty(sum(map(len, parts)), parts[0].dtype if parts else np.float32)
+    _native.transpose_stretches(parts, counts, width * out.itemsize, out)
+    return out
 
 
 def _cut(array: Any, counts: Sequence[int]) -> list[Any]:

@@ -1,7 +1,8 @@
 // One shard of a sparse table: every 64-bit id has a row of its own.
 //
-// `Rows` holds the floats, and has the members of `RowStore`. One thread owns a table; there is no
-// lock. Where memory runs out, or the budget, ids go without rows, and the call counts them.
+// `Rows` holds the floats, and has the members of `RowStore`. There is no lock: several threads may
+// read a table, or else one may change it. Where memory runs out, or the budget, ids go without
+// rows, and the call counts them.
 #pragma once
 
 #include <algorithm>
@@ -15,6 +16,7 @@
 #include "initializer.h"
 #include "row_format.h"
 #include "rules.h"
+#include "threads.h"
 
 namespace fleetps {
 
@@ -85,16 +87,24 @@ class SparseTable {
   }
 
   // Advances the step, and updates the row of each id that has one or is admitted.
-  Pushed push(const Settings& settings, const uint64_t* ids, int64_t n, const float* gradients) {
+  Pushed push(const Settings& settings, const uint64_t* ids, int64_t n, const float* gradients,
+              const Threads& threads = {}) {
     reserve(state_floats(settings, dim()));
     ++directory.step;
     const Placed placed = place(ids, n, true);
     rows_.start(placed, ids);
     const std::vector<uint8_t> is_first = directory.touch(placed.numbers);
-    const int64_t at =
-        rows_.update(settings, directory.step, placed.numbers, is_first.data(), gradients);
+    const int64_t at = update(settings, placed.numbers, is_first.data(), gradients, threads);
     directory.trim();
     return {at < 0 ? std::nullopt : std::optional(ids[at]), placed.refused};
+  }
+
+  // The most that a push of `n` ids can take from the budget.
+  int64_t most_growth(const Settings& settings, int64_t n) const {
+    const RowFormat wider = format().with_state(state_floats(settings, dim()));
+    const int64_t bytes = std::max(wider.bytes(), format().bytes());
+    const int64_t overhead = Directory::kRowOverheadBytes + Directory::kIndexBytes;
+    return (bytes - format().bytes()) * directory.end() + (bytes + overhead) * n;
   }
 
   // Leaves the weights, and has the optimizer start over on every row.
@@ -146,6 +156,22 @@ class SparseTable {
  private:
   static bool any_of(const float* values, int64_t n) {
     return std::any_of(values, values + n, [](float value) { return value != 0; });
+  }
+
+  // Each thread takes some of the row numbers, so a row that occurs twice still has one owner.
+  int64_t update(const Settings& settings, const std::vector<uint32_t>& numbers,
+                 const uint8_t* is_first, const float* gradients, const Threads& threads) {
+    const int64_t floats = numbers.size() * dim(), count = threads.count_for(floats);
+    if (count == 1) return rows_.update(settings, directory.step, numbers, is_first, gradients);
+    std::vector<int64_t> overflowed(count);
+    threads.run(count, floats, [&](int64_t thread) {
+      std::vector<uint32_t> own(numbers);
+      for (uint32_t& number : own) {
+        if (static_cast<int64_t>(shard_of(number / 16, count)) != thread) number = kNoRow;
+      }
+      overflowed[thread] = rows_.update(settings, directory.step, own, is_first, gradients);
+    });
+    return *std::max_element(overflowed.begin(), overflowed.end());
   }
 
   Placed place(const uint64_t* ids, int64_t n, bool is_push) {

@@ -10,6 +10,7 @@ Ids and positions are on the host. The sum is on the placeholder's device, and a
 import logging
 import threading
 import weakref
+from collections import defaultdict
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -45,12 +46,49 @@ class Part(NamedTuple):
     uploaded: Tensor | None = None  # `positions`, if the forward pass left them on a GPU.
 
 
+class Summed(NamedTuple):
+    """A contribution that is summed already. Whoever gets it may change its values."""
+
+    routed: RoutedIds
+    values: Tensor
+    on_gpu: transfer.CrossStream | None
+
+
 class Taken(NamedTuple):
     """A table's gradient as a step pushes it."""
 
     routed: RoutedIds
     sums: Tensor
     is_dense: bool = False  # The loss read the whole weight, so every row takes part.
+
+
+def across_streams(gradient: Tensor, *more: Tensor | None) -> transfer.CrossStream | None:
+    """Autograd orders streams only for the gradients that pass through it, and these do not."""
+    if gradient.is_cpu:
+        return None
+    return transfer.CrossStream(gradient, *(t for t in more if t is not None))
+
+
+def gathered_part(
+    ids: Tensor,
+    counts: list[int] | None,
+    positions: Tensor,
+    gradient: Tensor,
+    uploaded: Tensor | None = None,
+) -> Part:
+    """The part of a lookup that is not pooled."""
+    gradient = gradient.detach() if gradient.requires_grad else gradient
+
+    def add(sums: Tensor, at: Tensor) -> None:
+        ops.add_gathered_(sums, gradient, at)
+
+    return Part(ids, positions, counts, add, across_streams(gradient, uploaded), uploaded)
+
+
+def _as_part(given: Part | Summed) -> Part:
+    if isinstance(given, Part):
+        return given
+    return _rows_part(given.routed.ids, given.values)._replace(on_gpu=given.on_gpu)
 
 
 def _rows_part(ids: Tensor, values: Tensor) -> Part:
@@ -65,7 +103,7 @@ def _sparse_part(gradient: Tensor) -> Part:
     return _rows_part(transfer.to_host(ids), values)
 
 
-class _Pass(dict["RowGradient", list[Part]]):
+class _Pass(defaultdict["RowGradient", list[Part | Summed]]):
     """The parts of one backward pass that are not summed yet. Only the pass keeps it alive."""
 
     def __call__(self) -> None:
@@ -76,6 +114,14 @@ class _Pass(dict["RowGradient", list[Part]]):
 _passes: "weakref.WeakValueDictionary[int, _Pass]" = weakref.WeakValueDictionary()
 _NO_PASS = _Pass()
 _adding_a_pass = threading.RLock()
+
+
+def running_pass() -> _Pass:
+    with _adding_a_pass:
+        if (parts := _passes.get(backward_id())) is None:
+            parts = _passes[backward_id()] = _Pass(list)
+            call_after_backward(parts)
+        return parts
 
 
 class CostWarning:
@@ -175,6 +221,10 @@ class RowGradient:
         held, self._hook, self._sum, self._shown = self._sum, None, None, None
         return self._for_torch(held) if isinstance(held, RowSums) else held
 
+    def is_unobserved(self) -> bool:
+        """Whether a plain backward pass may leave a part in `running_pass` without `deliver`."""
+        return self._hook is not None and not torch_compat.has_gradient_hooks(self._placeholder)
+
     def deliver(self, part: Part, rows: Tensor | None = None) -> Tensor | None:
         """Takes a lookup's part. Returns a tensor for autograd only if a script will look at it.
 
@@ -184,11 +234,7 @@ class RowGradient:
         is_plain = self._size is None or rows is None or not torch.is_grad_enabled()
         hook, parameter = self._hook, self._placeholder
         if hook and is_plain and not torch_compat.is_gradient_observed(parameter, hook[0]):
-            with _adding_a_pass:
-                if (parts := _passes.get(backward_id())) is None:
-                    parts = _passes[backward_id()] = _Pass()
-                    call_after_backward(parts)
-            parts.setdefault(self, []).append(part)
+            running_pass()[self].append(part)
             return None
         if self._size is None:
             raise FleetError(
@@ -257,7 +303,7 @@ class RowGradient:
                     self._accumulate(parts, gradient)
         return (None,)
 
-    def _accumulate(self, parts: list[Part], dense: Tensor | None) -> None:
+    def _accumulate(self, parts: list[Part | Summed], dense: Tensor | None) -> None:
         """As in torch, a `.grad` that a script has kept goes on being the gradient."""
         held = self._sum
         if isinstance(held, RowSums):
@@ -277,7 +323,7 @@ class RowGradient:
             held.become(as_sums(self._sum, sums) if isinstance(self._sum, Tensor) else sums)
             self._sum = held if dense is None else self._sum
 
-    def _accumulate_with_graph(self, parts: list[Part], gradient: Tensor) -> None:
+    def _accumulate_with_graph(self, parts: list[Part | Summed], gradient: Tensor) -> None:
         if parts:
             self._accumulate(parts, None)
         if (held := self._sum) is not None:
@@ -290,7 +336,21 @@ class RowGradient:
         held = self._sum
         return self._is_sparse and isinstance(held, RowSums) and len(held.routed.ids) == self._size
 
-    def _summed(self, parts: list[Part]) -> RowSums:
+    def _summed(self, parts: list[Part | Summed]) -> RowSums:
+        summed = [part for part in parts if type(part) is Summed]
+        if not parts or len(summed) < len(parts) or any(p[0] is not summed[0][0] for p in summed):
+            routed, sums = self._added(list(map(_as_part, parts)))
+        else:
+            routed, sums, _ = summed[0]
+            for part in summed:
+                if part.on_gpu:
+                    part.on_gpu.take()
+                if part.values is not sums:
+                    sums.add_(part.values)
+        is_whole = not self._is_sparse
+        return RowSums(self._label, self._size, routed, sums, is_whole, self.warn_of_cost)
+
+    def _added(self, parts: list[Part]) -> tuple[RoutedIds, Tensor]:
         if len(parts) == 1 and parts[0].counts is not None:
             routed, places = RoutedIds(parts[0].ids, parts[0].counts), [parts[0].positions]
         else:
@@ -305,8 +365,7 @@ class RowGradient:
             elif not sums.is_cpu:
                 positions = transfer.to_device(positions, sums.device)
             part.add(sums, positions)
-        is_whole = not self._is_sparse
-        return RowSums(self._label, self._size, routed, sums, is_whole, self.warn_of_cost)
+        return routed, sums
 
     def _merge(self, parts: list[Part]) -> tuple[RoutedIds, list[Tensor]]:
         """The ids that the parts touch, and each part's positions among them."""

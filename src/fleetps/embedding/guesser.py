@@ -5,7 +5,6 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
-import torch
 from torch import Tensor
 
 from fleetps.embedding.id_rules import IdRule, InputColumns, tensors_at
@@ -36,7 +35,8 @@ class IdGuesser(Generic[Key]):
     def rule_count(self) -> int:
         return sum(len(table.rules) for table in list(self._tables.values()))
 
-    def guess(self, inputs: object) -> dict[Key, Tensor]:
+    def guess(self, inputs: object) -> dict[Key, list[Tensor]]:
+        """Returns the ids of each lookup that it expects in each table."""
         tables = list(self._tables.items())
         tensors = tensors_at(inputs, {rule.path for _, table in tables for rule in table.rules})
         guesses = {}
@@ -45,7 +45,7 @@ class IdGuesser(Generic[Key]):
                 rule.ids_of(tensors[rule.path]) for rule in table.rules if rule.path in tensors
             )
             if parts := [ids for ids in found if ids is not None]:
-                guesses[key] = join_ids(parts)
+                guesses[key] = parts
         return guesses
 
     def begin(self, inputs: object, guessed: dict[Key, int]) -> "Round[Key]":
@@ -102,7 +102,3 @@ class Round(Generic[Key]):
         self._tally.candidates.setdefault(key, set()).update(rules)
         if confirmed := rules & earlier.get(key, set()):
             self._guesser.adopt(key, confirmed)
-
-
-def join_ids(parts: list[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat([part.reshape(-1) for part in parts])

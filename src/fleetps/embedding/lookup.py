@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 
 from fleetps import ops
-from fleetps.embedding.gradient import Part
-from fleetps.embedding.source import Found, RowSource
+from fleetps.embedding.gradient import Part, across_streams, gathered_part
+from fleetps.embedding.joint_batch import Expected
+from fleetps.embedding.source import Findable, Found, RowSource
 from fleetps.embedding.table import Table
 from fleetps.errors import FleetError
 from fleetps.ops import transfer
@@ -55,8 +56,20 @@ def _is_jagged(ids: object) -> bool:
     return type(ids) is not Tensor and isinstance(ids, Tensor) and ids.layout is torch.jagged
 
 
-def embed(table: Table, read: Found, trained: Found) -> Tensor:
-    """Returns the rows of `read`. Their gradient goes to `trained`, which may lack the padding."""
+def embed(
+    table: Table, located: Findable, ids: Tensor, padding: int | None, reads_padding: bool
+) -> Tensor:
+    """The padding gets no gradient. Unless the table `reads_padding`, it gives zeros."""
+    is_plain = padding is None or not (is_padding := ids == padding).any()
+    table.source.plain_table = table.reference if is_plain else None
+    if is_plain and type(located) is Expected:
+        out = located.batch.take_gathered(located.table, located.lookup)
+        wants_gradient = table.placeholder.requires_grad and torch.is_grad_enabled()
+        if out is not None and out.requires_grad == wants_gradient:
+            return _as_output(table, out if ids.dim() == 1 else out.view(*ids.shape, table.dim))
+    found = located.alone(ids)
+    trained = found if is_plain else found.without(is_padding)
+    read = found if reads_padding else trained
     return _watched(table, _Gather.apply(table.placeholder, table, read, trained))
 
 
@@ -74,7 +87,9 @@ def embed_bags(
     ids = ids.reshape(-1)[:used]
     if weights is not None:
         weights = _beside(table.placeholder, weights.reshape(-1)[:used].float())
-    found = source.fetch(ids, unknown_as_zeros).without(ids, padding)
+    found, source.plain_table = source.fetch(ids, unknown_as_zeros).alone(ids), None
+    if padding is not None and (is_padding := ids == padding).any():
+        found = found.without(is_padding)
     pooled = _Pool.apply(table.placeholder, weights, table, found, bounds, mode == "mean")
     return _watched(table, pooled)
 
@@ -86,10 +101,14 @@ def _beside(placeholder: Tensor, weights: Tensor) -> Tensor:
 
 
 def _watched(table: Table, out: Tensor) -> Tensor:
-    """Hooks the table's gradient, and casts `out` from float32, in which all sums are made."""
     if out.grad_fn is not None:
         table.gradient.watch(out.grad_fn.next_functions[0][0])
-    elif not torch.is_grad_enabled():
+    return _as_output(table, out)
+
+
+def _as_output(table: Table, out: Tensor) -> Tensor:
+    """Casts `out` from float32, in which all sums are made."""
+    if not torch.is_grad_enabled():
         Table.evaluations[0] += 1
     dtype = table.placeholder.dtype
     return out if dtype is torch.float32 else out.to(dtype)
@@ -117,24 +136,15 @@ def _bounds(table: Table, ids: Tensor, offsets: Tensor | None, has_last: bool) -
 
 def _remember(ctx: Any, table: Table, found: Found, *more: Tensor | None) -> None:
     # Saved tensors are freed by backward, while attributes would live as long as the loss.
-    ctx.save_for_backward(found.batch.unique.ids, found.positions, *more)
-    ctx.table = table
-    ctx.counts = found.batch.unique.counts if found.covers_batch else None
+    ids, counts = found.batch.routed
+    ctx.save_for_backward(ids, found.positions, *more)
+    ctx.table, ctx.counts = table, counts if found.covers_batch else None
 
 
 def _inputs(placeholder: Tensor, found: Found) -> tuple[Tensor, Tensor]:
     """Returns the fetched rows and the positions in them, on the module's device."""
-    if placeholder.is_cpu:
-        return found.batch.rows(), found.positions
-    gpu = placeholder.device
-    return found.batch.rows_on(gpu), transfer.to_device(found.positions, gpu)
-
-
-def _across_streams(gradient: Tensor, *more: Tensor | None) -> transfer.CrossStream | None:
-    """Autograd orders streams only for the gradients that pass through it, and these do not."""
-    if gradient.is_cpu:
-        return None
-    return transfer.CrossStream(gradient, *(t for t in more if t is not None))
+    device = placeholder.device
+    return found.batch.rows_on(device), transfer.to_device(found.positions, device)
 
 
 class _Gather(torch.autograd.Function):
@@ -148,14 +158,8 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         ids, positions, uploaded = ctx.saved_tensors
-        given, gradient = gradient, gradient.detach() if gradient.requires_grad else gradient
-
-        def add(sums: Tensor, at: Tensor) -> None:
-            ops.add_gathered_(sums, gradient, at)
-
-        on_gpu = _across_streams(gradient, uploaded)
-        part = Part(ids, positions, ctx.counts, add, on_gpu, uploaded)
-        return ctx.table.gradient.deliver(part, given), None, None, None
+        part = gathered_part(ids, ctx.counts, positions, gradient, uploaded)
+        return ctx.table.gradient.deliver(part, gradient), None, None, None
 
 
 class _Pool(torch.autograd.Function):
@@ -186,7 +190,7 @@ class _Pool(torch.autograd.Function):
             ops.add_pooled_(sums, gradient, at, bounds, weights, mean)
 
         if ctx.needs_input_grad[0]:
-            on_gpu = _across_streams(gradient, uploaded, bounds, weights)
+            on_gpu = across_streams(gradient, uploaded, bounds, weights)
             part = Part(ids, positions, ctx.counts, add, on_gpu, uploaded)
             of_table = ctx.table.gradient.deliver(part)
         if ctx.needs_input_grad[1]:

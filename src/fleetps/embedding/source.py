@@ -1,8 +1,8 @@
 """Where a module's rows come from: the servers, a geo worker's own copy, or an exported file."""
 
 import abc
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -24,26 +24,22 @@ class RoutedIds(NamedTuple):
     counts: list[int]
 
 
-class RowBatch:
-    """The rows of one batch's distinct ids. This base reads them from its source when asked."""
+class RowBatch(Protocol):
+    """The distinct ids that one table has in a batch, and a row for each."""
 
-    def __init__(self, source: "RowSource", ids: Tensor) -> None:
-        self.source, self.unique = source, ops.Unique(ids, source.shard_count)
-        self._uploaded: tuple[Tensor, torch.device, transfer.CrossStream] | None = None
+    @property
+    def routed(self) -> RoutedIds: ...
+    def rows_on(self, device: torch.device) -> Tensor: ...
 
-    def rows(self) -> Tensor:
-        """Returns one row for each of `unique.ids`."""
-        rows = self.source.new_rows(len(self.unique.ids))
-        self.source.read(self.unique.ids, 0, rows)
-        return rows
 
-    def rows_on(self, gpu: torch.device) -> Tensor:
-        """Returns the same rows on a GPU. Several lookups share one copy."""
-        rows, uploaded = self.rows(), self._uploaded
-        if uploaded is None or uploaded[0] is not rows or uploaded[1] != gpu:
-            copy = transfer.CrossStream(transfer.to_device(rows, gpu))
-            self._uploaded = uploaded = rows, gpu, copy
-        return uploaded[2].take()[0]
+class _ReadRows(NamedTuple):
+    source: "RowSource"
+    routed: RoutedIds
+
+    def rows_on(self, device: torch.device) -> Tensor:
+        rows = self.source.new_rows(len(self.routed.ids))
+        self.source.read(self.routed.ids, 0, rows)
+        return transfer.to_device(rows, device)
 
 
 class Found(NamedTuple):
@@ -53,16 +49,25 @@ class Found(NamedTuple):
     positions: Tensor
     covers_batch: bool  # The lookup has every id of the batch, so its gradient is routed already.
 
-    def without(self, ids: Tensor, padding: int | None) -> "Found":
-        if padding is None or not (is_padding := ids == padding).any():
-            return self
+    def alone(self, ids: Tensor) -> "Found":
+        return self
+
+    def without(self, is_padding: Tensor) -> "Found":
         return Found(self.batch, self.positions.masked_fill(is_padding, -1), False)
+
+
+class Findable(Protocol):
+    """It is a `Found`, or a lookup that may share its work with others."""
+
+    def alone(self, ids: Tensor) -> Found: ...
 
 
 class RowSource(abc.ABC):
     """Ids are int64 on the host. Column 0 is the weights, and the others are optimizer state."""
 
     is_exported = False  # Whether the rows lie in a file, with no servers behind them.
+    # This refers weakly to the source's table, if its last lookup had no bags and no padding.
+    plain_table: Callable[[], Any] | None = None
 
     def __init__(self, dim: int) -> None:
         self.dim, self.piece_rows = dim, max(1, _PIECE_FLOATS // dim)
@@ -76,10 +81,10 @@ class RowSource(abc.ABC):
         """Makes room for rows as float32 on the host, whatever the module's dtype and device."""
         return torch.empty(count, self.dim, dtype=torch.float32, device="cpu")
 
-    def fetch(self, ids: Tensor, unknown_as_zeros: bool) -> Found:
+    def fetch(self, ids: Tensor, unknown_as_zeros: bool) -> Findable:
         """Finds the rows for a lookup. It need not wait for them until they are read."""
-        batch = RowBatch(self, ids)
-        return Found(batch, batch.unique.positions, True)
+        unique = ops.Unique(ids, self.shard_count)
+        return Found(_ReadRows(self, RoutedIds(unique.ids, unique.counts)), unique.positions, True)
 
     @abc.abstractmethod
     def read(self, ids: Tensor, column: int, out: Tensor) -> None:

@@ -8,7 +8,7 @@ from typing import NoReturn
 import torch
 from torch import Tensor, nn
 
-from fleetps import _native
+from fleetps import _native, ops
 from fleetps.dense.flat import require_finite
 from fleetps.embedding import lookup
 from fleetps.embedding.gradient import RowGradient
@@ -75,9 +75,8 @@ class StockTable(Table):
         """`stock` is torch's own lookup, which is called only for its error about a bad id."""
         with without_subclasses():
             ids = self._checked_ids(input, stock)
-            found = self._source_for(ids, max_norm, norm_type).fetch(ids, False)
-            # As in torch, the padding row reads as what it holds, and gets no gradient.
-            return lookup.embed(self, found, found.without(ids, padding))
+            located = self._source_for(ids, max_norm, norm_type).fetch(ids, False)
+            return lookup.embed(self, located, ids, padding, reads_padding=True)
 
     def embed_bags(
         self,
@@ -299,8 +298,8 @@ class StockTable(Table):
 
     def _checked_ids(self, input: Tensor, stock: Callable[[Tensor], Tensor]) -> Tensor:
         ids = as_ids(input, self.label)
-        low, high = map(int, ids.aminmax()) if ids.numel() else (0, -1)
-        if low < 0 or high >= self.size:
+        if not ops.are_below(ids, self.size):
+            low, high = map(int, ids.aminmax())
             detail = (
                 f"id {low if low < 0 else high} is outside the {self.size} rows of {self.label}"
             )

@@ -1,5 +1,6 @@
 """A sparse table as a module sees it: a source of rows, and a place for their gradient."""
 
+import weakref
 from collections.abc import Callable
 from typing import ClassVar
 
@@ -23,6 +24,7 @@ class Table:
         self.source, self.dim = source, source.dim
         self.placeholder = placeholder  # Optimizers hold this parameter in the table's stead.
         self.gradient = RowGradient(placeholder, label, source)
+        self.reference = weakref.ref(self)
         self.is_copied = False  # Whether a module of it has been deep-copied or unpickled.
         self.step: Callable[[], int] = int  # Gives its optimizer's global step, once it has one.
         self.version = version_of(placeholder)  # A script that edits the parameter raises that.

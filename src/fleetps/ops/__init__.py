@@ -9,14 +9,16 @@ from fleetps.ops.flat import (
     flatten_checked,
     unflatten_,
 )
-from fleetps.ops.ids import Unique
+from fleetps.ops.ids import Unique, UniqueByTable, are_below
 from fleetps.ops.rows import add_gathered_, add_pooled_, gather, pool
 
 __all__ = [
     "FLOATS",
     "Unique",
+    "UniqueByTable",
     "add_gathered_",
     "add_pooled_",
+    "are_below",
     "equal_prefix",
     "find_edits",
     "first_nonfinite",

@@ -34,6 +34,10 @@ def _pinned(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     return torch.empty(shape, dtype=dtype, device="cpu", pin_memory=True)
 
 
+def current_stream(gpu: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.current_stream(gpu.index)
+
+
 class CrossStream:
     """Tensors that the current stream has made, for use on whichever is current later."""
 

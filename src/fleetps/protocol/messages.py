@@ -18,7 +18,7 @@ from msgspec import Meta, Struct
 
 from fleetps import _native, errors
 from fleetps.errors import FleetError, InitializerReplacedError, TableFullError
-from fleetps.protocol.limits import MAX_OPEN_REQUESTS, MAX_WORKERS
+from fleetps.protocol.limits import MAX_OPEN_REQUESTS, MAX_TABLES, MAX_WORKERS
 from fleetps.protocol.placement import Placement, ServerIndex
 from fleetps.protocol.specs import (
     Bytes,
@@ -59,12 +59,18 @@ class DensePush(_Record):
     values: Floats
 
 
-class RowPush(_Record):
-    key: str
+class _OfTables(_Record):
+    """Its ids are `counts[0]` of the first table, and so on. Each id's values follow in turn."""
+
+    keys: Annotated[list[str], Meta(min_length=1, max_length=MAX_TABLES)]
+    counts: list[Count]
+
+
+class RowPush(_OfTables):
     group: Count | None
     ids: Ids
     values: Floats
-    is_dense: bool = False  # It has every row of the table, which then steps as a dense one does.
+    is_dense: bool = False  # It has every row of each table, which then steps as a dense one does.
 
 
 class Push(_Record):
@@ -76,8 +82,7 @@ class Push(_Record):
         return bool(self.dense or self.rows)
 
 
-class RowPull(_Record):
-    key: str
+class RowPull(_OfTables):
     ids: Ids
     unknown_as_zeros: bool
     column: Column = 0

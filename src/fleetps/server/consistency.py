@@ -168,7 +168,8 @@ class Sync(Policy):
             for weights in step.push.dense:
                 dense[weights.key, weights.group].append((weights.flags, weights.values))
             for part in step.push.rows:
-                rows[part.key, part.group].append((part.ids, part.values, part.is_dense))
+                for key, ids, values in self._shard.by_table(part):
+                    rows[key, part.group].append((ids, values, part.is_dense))
         mean, share = Push(list(settings.values())), 1 / len(steps)
         for (key, group), parts in dense.items():
             mean.dense.append(
@@ -178,8 +179,8 @@ class Sync(Policy):
             *arrays, are_dense = zip(*parts, strict=True)
             ids, gradients = map(np.concatenate, arrays)
             gradients *= share
-            summed = _native.sum_rows(ids, gradients, self._shard.sparse[key].dim)
-            mean.rows.append(RowPush(key, group, *summed, any(are_dense)))
+            ids, sums = _native.sum_rows(ids, gradients, self._shard.sparse[key].dim)
+            mean.rows.append(RowPush([key], [len(ids)], group, ids, sums.ravel(), any(are_dense)))
         return mean
 
 

@@ -19,7 +19,7 @@ class Node:
 
     def __init__(self, options: Options, files: Executor) -> None:
         self.options, self._files = options, files
-        self.memory = TableMemory(options.device, options.max_memory_bytes)
+        self.memory = TableMemory(options.device, options.max_memory_bytes, options.threads)
         self.placement: Placement | None = None
         self.shards: dict[int, Dispatcher] = {}
         if options.restore:

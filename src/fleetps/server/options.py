@@ -10,6 +10,7 @@ from fleetps.transport.endpoint import Endpoint
 from fleetps.util import env
 
 _DEFAULT_MEMORY_SHARE = 0.8
+MAX_THREADS = 256
 
 
 def parse_bytes(text: str, source: str) -> int:
@@ -40,6 +41,7 @@ def _default_metrics() -> Endpoint | None:
 class Options:
     device: str = field(default_factory=lambda: env.text("FLEETPS_DEVICE") or "cpu")
     max_memory_bytes: int = field(default_factory=_default_memory)
+    threads: int = field(default_factory=lambda: env.number("FLEETPS_THREADS", 1, MAX_THREADS, 1))
     insecure: bool = field(default_factory=lambda: env.is_on("FLEETPS_INSECURE"))
     folder: Path | None = field(default_factory=_default_folder)  # Checkpoints stay under it.
     any_path: bool = False  # Without a folder, this lets workers name any path instead of none.

@@ -46,7 +46,8 @@ class Columns(Protocol):
 
 
 class HostColumns:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, threads: _native.Threads | None = None) -> None:
+        self._threads = threads
         # State that the rule does not use is never touched, so it takes no memory.
         self._values = np.zeros((1 + _native.MAX_SLOTS, size), np.float32)
 
@@ -71,7 +72,15 @@ class HostColumns:
         lookahead: float,
     ) -> list[int]:
         return _native.push_dense(
-            settings, self._values, bounds, steps, active, gradients, ahead, lookahead
+            settings,
+            self._values,
+            bounds,
+            steps,
+            active,
+            gradients,
+            ahead,
+            lookahead,
+            self._threads,
         )
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 from fleetps import _native
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.placement import ShardId
-from fleetps.storage.dense import DenseTable
+from fleetps.storage.dense import DenseTable, HostColumns
 from fleetps.util import cuda_module
 
 _SETTING = "--device (FLEETPS_DEVICE)"
@@ -29,12 +29,17 @@ class GpuMemory(NamedTuple):
 class Device(NamedTuple):
     sparse_table: Callable[..., _native.SparseTable]
     dense_table: Callable[[Sequence[int], ShardId], DenseTable]
+    threads: _native.Threads
     gpu: GpuMemory | None = None
 
 
-def open_device(name: str) -> Device:
+def open_device(name: str, thread_count: int = 1) -> Device:
+    """A GPU's tables use one thread, whatever `thread_count` is."""
     if name == "cpu":
-        return Device(_native.SparseTable, DenseTable)
+        threads = _start_threads(thread_count)
+        columns = functools.partial(HostColumns, threads=threads)
+        dense_table = functools.partial(DenseTable, make_columns=columns)
+        return Device(_native.SparseTable, dense_table, threads)
     if not (match := re.fullmatch(r"cuda(?::([0-9]{1,4}))?", name)):
         raise ConfigurationError(f"{_SETTING} is {name!r}. Use cpu, cuda, or such as cuda:1.")
     module, index = cuda_module.load(f"{_SETTING} is {name}"), int(match[1] or 0)
@@ -51,6 +56,7 @@ def open_device(name: str) -> Device:
     return Device(
         functools.partial(module.SparseTable, gpu),
         functools.partial(DenseTable, make_columns=functools.partial(module.Columns, gpu)),
+        _native.Threads(1),
         GpuMemory(
             gpu.free_bytes,
             module.rows_bytes,
@@ -59,3 +65,13 @@ def open_device(name: str) -> Device:
             module.reserve_rows,
         ),
     )
+
+
+def _start_threads(count: int) -> _native.Threads:
+    try:
+        return _native.Threads(count)
+    except RuntimeError as error:
+        raise ConfigurationError(
+            f"--threads (FLEETPS_THREADS) is {count}, but the system refused a thread: {error}. "
+            "Use fewer, or raise the limit of processes."
+        ) from None

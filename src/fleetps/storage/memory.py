@@ -16,11 +16,11 @@ from fleetps.util.text import name_bytes
 class TableMemory:
     """Makes tables on the server's device, and counts them against its limit."""
 
-    def __init__(self, device: str, max_bytes: int) -> None:
+    def __init__(self, device: str, max_bytes: int, threads: int = 1) -> None:
         self.server = 0  # Errors name the server by this index.
         self.max_bytes = max_bytes
-        self.device = open_device(device)
-        self.gpu = self.device.gpu
+        self.device = open_device(device, threads)
+        self.gpu, self.threads = self.device.gpu, self.device.threads
         self._dense_bytes = 0
         self._charged: dict[tuple[str, ShardId], int] = {}  # The bytes of each dense table.
         self._budget = _native.Budget()  # Sparse tables share what the dense ones leave.

@@ -1,7 +1,7 @@
 """One shard's tables. Every change to them goes through `Shard.apply`."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -18,7 +18,7 @@ from fleetps.errors import (
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import MAX_MESSAGE_BYTES, MAX_TABLES
 from fleetps.protocol.placement import ShardId
-from fleetps.protocol.specs import Floats, RuleSettings, TableSpec, native_settings
+from fleetps.protocol.specs import Floats, Ids, RuleSettings, TableSpec, native_settings
 from fleetps.storage import mutations, sparse
 from fleetps.storage.changes import ChangeTracker
 from fleetps.storage.dense import Allocate, DenseTable, fresh_floats
@@ -76,20 +76,29 @@ class Shard:
         settings = self._native_settings(push)
         for dense in push.dense:
             self.dense[dense.key].check(dense.flags, dense.values)
+            _require_finite(dense.values, dense.key)
         for rows in push.rows:
-            if rows.values.size != rows.ids.size * self.sparse[rows.key].dim:
-                raise ValueError(f"the gradients of {rows.key} are not one row for each id")
+            if rows.values.size != self._count_floats(rows):
+                raise ValueError(f"the gradients of {rows.keys[0]} are not one row for each id")
+            for key, _, values in () if _native.all_finite(rows.values) else self.by_table(rows):
+                _require_finite(values, key)
         parts: list[m.DensePush | m.RowPush] = [*push.dense, *push.rows]
-        for part in parts:
-            if part.group not in settings:
-                raise ValueError(f"there are no settings for {part.key}")
-            _require_finite(part.values, part.key)
+        if unknown := {part.group for part in parts} - settings.keys():
+            raise ValueError(f"there are no settings for the groups {unknown}")
         self.check_pull(pull)
+
+    def by_table(self, rows: m.RowPush) -> Iterator[tuple[str, Ids, Floats]]:
+        """Yields each table's key, ids and values."""
+        ids, values = rows.ids, rows.values
+        for key, count in zip(rows.keys, rows.counts, strict=True):
+            floats = count * self.sparse[key].dim
+            yield key, ids[:count], values[:floats]
+            ids, values = ids[count:], values[floats:]
 
     def check_pull(self, pull: m.Pull) -> None:
         if unknown := set(pull.dense) - self.dense.keys():
             raise KeyError(*unknown)
-        _require_small(sum(rows.ids.size * self.sparse[rows.key].dim for rows in pull.rows))
+        _require_small(sum(map(self._count_floats, pull.rows)))
 
     def check_spec(self, key: str, spec: TableSpec) -> None:
         """A spec that has no rule yet agrees with any rule."""
@@ -120,9 +129,10 @@ class Shard:
             if key not in reply.dense:
                 reply.dense[key] = self.dense[key].pull(caller.allocate)
         for rows in pull.rows:
-            table = self.sparse[rows.key]
-            out = caller.allocate(rows.ids.size * table.dim)
-            reply.rows.append(table.read(rows.ids, rows.column, rows.unknown_as_zeros, out))
+            tables, how = self._tables(rows), (rows.column, rows.unknown_as_zeros, caller.allocate)
+            reply.rows.append(
+                tables[0].read_each(tables, rows.counts, rows.ids, *how, self.memory.threads)
+            )
         for key, installed_seq in pull.changes:
             if caller.worker not in self.trackers[key]:  # It was lost for a while.
                 self.track_changes(key, caller.worker, has_missed_some=True)
@@ -175,21 +185,34 @@ class Shard:
             if pulled:
                 reply.dense[key] = pulled
         for rows in push.rows:
-            key, rule = rows.key, settings[rows.group]
+            rule = settings[rows.group]
             if rows.is_dense and rows.group is not None:
                 rule = native_settings(push.settings[rows.group], is_dense=True)
-            try:
-                row, refused = self.sparse[key].push(rule, rows.ids, rows.values)
-            except MemoryError:
-                reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
-                continue
+            self._push_rows(rows, rule, reply)
+        return reply
+
+    def _push_rows(self, rows: m.RowPush, rule: _native.Settings, reply: m.Pushed) -> None:
+        tables, threads = self._tables(rows), self.memory.threads
+        problems = tables[0].push_each(tables, rows.counts, rows.ids, rule, rows.values, threads)
+        for position, row, refused in problems:
+            key = rows.keys[position]
             if row is not None:
                 reply.overflows.append((key, row))
-            if refused:
+            if refused < 0:
+                reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
+            elif refused:
                 reply.full = str(self._refusal(key, refused))
+        for key, ids, _ in self.by_table(rows) if self.trackers else ():
             if tracker := self.trackers.get(key):
-                tracker.note(rows.ids)
-        return reply
+                tracker.note(ids)
+
+    def _tables(self, part: m.RowPush | m.RowPull) -> list[_native.SparseTable]:
+        return list(map(self.sparse.__getitem__, part.keys))
+
+    def _count_floats(self, part: m.RowPush | m.RowPull) -> int:
+        """Also checks that the part's counts are those of its ids."""
+        tables = self._tables(part)
+        return tables[0].count_floats(tables, part.counts, part.ids)
 
     def _native_settings(self, push: m.Push) -> dict[int | None, _native.Settings]:
         """By parameter group. They are mostly those of the push before, so the last are kept."""

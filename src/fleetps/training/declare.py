@@ -14,7 +14,7 @@ from fleetps.training import worker_state
 from fleetps.training.modes import ServerStep
 from fleetps.training.optimizer_state import ServerState
 from fleetps.training.plan import Plan
-from fleetps.training.remote_rows import Access
+from fleetps.training.pulls import Access
 from fleetps.training.worker import Worker
 from fleetps.util import signals
 from fleetps.util.torch_compat import renew_gradient_node, without_subclasses

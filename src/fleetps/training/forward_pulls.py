@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fleetps.embedding.guesser import IdGuesser
-from fleetps.embedding.source import Found
-from fleetps.training.remote_rows import PendingRows, PullKey, Pulls, Reads, send_pulls
+from fleetps.embedding.joint_batch import Expected
+from fleetps.training.pulls import Located, PendingRows, PullKey, Pulls, Reads, send_pulls
 from fleetps.util.torch_compat import ModuleCall, count_dispatch_modes, outermost_module_call
 
 _MAX_GUESSED_FLOATS = 1 << 26  # Larger pulls gain nothing from sharing a request.
@@ -27,10 +27,10 @@ class ForwardPulls:
         """Must be called when a table leaves the servers, since a guess would still ask for it."""
         self._guessers.clear()
 
-    def fetch(self, reads: Reads, key: PullKey, ids: Tensor, may_bypass: bool) -> Found:
+    def fetch(self, reads: Reads, key: PullKey, ids: Tensor, may_bypass: bool) -> Located:
         # Selective activation checkpointing is such a mode, and needs the same operations twice.
         if count_dispatch_modes() or (call := outermost_module_call()) is None:
-            return _on_demand(key, ids, may_bypass).whole(ids)
+            return Expected(PendingRows({key[0]: [ids]}, key[1], may_bypass), 0, 0)
         forward: _Forward | None = call.notes.get(_NOTE)
         if forward is None or forward.pushes != reads.pushes:
             guessers = self._guessers.setdefault(call.module, {})
@@ -47,38 +47,34 @@ class _Forward:
         self, guesser: IdGuesser[PullKey], call: ModuleCall, reads: Reads, may_bypass: bool
     ) -> None:
         self.pushes, self._reads = reads.pushes, reads
-        self._guessed: Pulls = {}
-        self._latest: Pulls = {}  # Each table's last pull on demand.
+        self._latest: dict[PullKey, tuple[PendingRows, int]] = {}  # Each table's last on demand.
         inputs = call.inputs
         guesses = guesser.guess(inputs) if guesser.rule_count > 1 else {}
-        if sum(ids.numel() * key[0].dim for key, ids in guesses.items()) > _MAX_GUESSED_FLOATS:
-            guesses = {}
-        self._round = guesser.begin(inputs, {key: ids.numel() for key, ids in guesses.items()})
+        counts = {key: sum(map(Tensor.numel, each)) for key, each in guesses.items()}
+        if sum(count * key[0].dim for key, count in counts.items()) > _MAX_GUESSED_FLOATS:
+            guesses, counts = {}, {}
+        self._round = guesser.begin(inputs, counts)
+        may_bypass = may_bypass and not any(as_zeros for _, as_zeros in guesses)
+        self._guessed = Pulls(guesses, may_bypass)
         if guesses:
-            may_bypass = may_bypass and not any(as_zeros for _, as_zeros in guesses)
-            self._guessed = {key: _on_demand(key, ids, may_bypass) for key, ids in guesses.items()}
             reads.on_demand += may_bypass
-            send_pulls(list(self._guessed.values()))
+            send_pulls(self._guessed.all)
 
-    def fetch(self, key: PullKey, ids: Tensor, may_bypass: bool) -> Found:
-        if found := _find(self._guessed.get(key), ids, may_bypass):
+    def fetch(self, key: PullKey, ids: Tensor, may_bypass: bool) -> Located:
+        if found := _find(self._guessed.places.get(key), ids, may_bypass):
             self._round.note_served(key, ids)
         if found := found or _find(self._latest.get(key), ids, may_bypass):
             self._reads.ahead += 1
             return found
         self._round.note_missed(key, ids)
-        self._latest[key] = pull = _on_demand(key, ids, may_bypass)
-        return pull.whole(ids)
+        self._latest[key] = place = PendingRows({key[0]: [ids]}, key[1], may_bypass), 0
+        return Expected(*place, 0)
 
 
-def _on_demand(key: PullKey, ids: Tensor, may_bypass: bool) -> PendingRows:
-    pull = PendingRows(key[0], ids, key[1])
-    pull.may_bypass = may_bypass
-    return pull
-
-
-def _find(pull: PendingRows | None, ids: Tensor, may_bypass: bool) -> Found | None:
+def _find(place: tuple[PendingRows, int] | None, ids: Tensor, may_bypass: bool) -> Located | None:
     """A pull that may have passed a push cannot serve a lookup that must see that push."""
-    if pull is None or (pull.may_bypass and not may_bypass) or not pull.is_fresh:
+    if place is None:
         return None
-    return pull.find(ids)
+    pull, table = place
+    is_usable = (may_bypass or not pull.may_bypass) and pull.is_fresh(table)
+    return pull.find(table, ids) if is_usable else None

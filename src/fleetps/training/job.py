@@ -19,7 +19,8 @@ from fleetps.protocol.placement import COORDINATOR
 from fleetps.strategy import DistributedStrategy
 from fleetps.training import worker_state
 from fleetps.training.plan import plan_groups
-from fleetps.training.remote_rows import Access, only_for_workers_error
+from fleetps.training.pulls import Access
+from fleetps.training.remote_rows import only_for_workers_error
 from fleetps.training.step import StepMachine, make_plan
 from fleetps.training.worker import Worker, counts_of
 from fleetps.util.torch_compat import is_importing_main, keeping_versions

@@ -18,7 +18,8 @@ from fleetps.entries import CountFilterEntry, Entry, ProbabilityEntry
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
 from fleetps.protocol.specs import TableSpec
-from fleetps.training.remote_rows import Access, Reads, RemoteRows
+from fleetps.training.pulls import Access, Reads
+from fleetps.training.remote_rows import RemoteRows
 
 _MAX_NAME_LENGTH = 256
 _MAX_INIT_SCALE = 1e30

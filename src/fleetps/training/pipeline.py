@@ -12,8 +12,8 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.specs import RuleSettings
 from fleetps.training.plan import Plan
 from fleetps.training.progress import Progress
+from fleetps.training.pulls import note_sent
 from fleetps.training.push import Gradients
-from fleetps.training.remote_rows import note_sent
 from fleetps.training.worker import Worker
 from fleetps.util import signals
 from fleetps.util.text import is_milestone
@@ -49,10 +49,8 @@ class Pipeline:
     ) -> None:
         """`keep` is the number of pushes that the caller will leave unanswered."""
         reads, seqs = self._worker.reads, [ticket.seq for ticket, _ in self._pending]
-        sources = self._plan.remote_rows
-        pulls = [
-            p for window in reads.windows[:] for p in window.pulls_for_step(sources, seqs, keep)
-        ]
+        windows = reads.windows[:]
+        pulls = [p for window in windows for p in window.pulls_for_step(self._router, seqs, keep)]
         # As many lookups are likely to follow this push as came before it.
         lookups, self._on_demand = reads.on_demand - self._on_demand, reads.on_demand
         requests, stats = [p.request for p in pulls], self._worker.stats.report()

@@ -28,7 +28,8 @@ from fleetps.protocol.messages import Consistency, Declaration
 from fleetps.protocol.specs import ParameterSpec, RuleSettings
 from fleetps.training import discovery, named_tables
 from fleetps.training.local_rows import LocalRows
-from fleetps.training.remote_rows import Access, Reads, RemoteRows
+from fleetps.training.pulls import Access, Reads
+from fleetps.training.remote_rows import RemoteRows
 from fleetps.training.rules import SERVER_RULES, Rule
 from fleetps.util.text import name_bytes
 

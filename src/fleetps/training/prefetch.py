@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from fleetps.embedding.guesser import join_ids
 from fleetps.embedding.named import TableModule
 from fleetps.embedding.rewrite import Rewritten, Stock
 from fleetps.embedding.table import Table, as_ids
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
 from fleetps.training.job import if_worker
-from fleetps.training.remote_rows import PendingRows, PrefetchWindow, Pulls, RemoteRows
+from fleetps.training.prefetch_window import PrefetchWindow
+from fleetps.training.pulls import PulledRows, PullKey, Pulls
 
 Batch = TypeVar("Batch")
 Lookups = Mapping[Any, Tensor | Sequence[Tensor]]  # By embedding module.
@@ -51,8 +51,7 @@ def prefetch(
 
 
 def _guess(window: PrefetchWindow, batch: object) -> Pulls:
-    guesses = window.guesser.guess(batch) if window.guesser else {}
-    return {key: PendingRows(key[0], ids, key[1]) for key, ids in guesses.items()}
+    return Pulls(window.guesser.guess(batch) if window.guesser else {})
 
 
 def _plan(lookups: Lookups) -> Pulls:
@@ -74,12 +73,12 @@ def _plan(lookups: Lookups) -> Pulls:
         with transfer.Download() as download:
             for held in wanted.values():
                 held[:] = [download(part) if _is_on_gpu(part) else part for part in held]
-    pulls: Pulls = {}
+    pulled: dict[PullKey, list[Tensor]] = {}
     for (table, as_zeros), held in wanted.items():
         checked = [as_ids(part, table.label) for part in held]
-        if checked and isinstance(source := table.source, RemoteRows):
-            pulls[source, as_zeros] = PendingRows(source, join_ids(checked), as_zeros)
-    return pulls
+        if checked and isinstance(source := table.source, PulledRows):
+            pulled[source, as_zeros] = checked
+    return Pulls(pulled)
 
 
 def _is_on_gpu(ids: object) -> bool:

@@ -3,12 +3,13 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from fleetps import _native, ops
-from fleetps.client.router import Routed
+from fleetps.client.router import ByTable, Routed
 from fleetps.dense.flat import as_arrays, join
 from fleetps.dense.group import DenseGroup
 from fleetps.embedding.gradient import Taken
@@ -46,17 +47,28 @@ class Gradients:
                 return f"{table.label} has {sums[row, column].item()} at {where}"
         return None
 
-    def routed(self) -> tuple[list[Routed[DensePush]], list[Routed[RowPush]]]:
-        dense = []
+    def routed(self) -> tuple[list[Routed[DensePush]], list[ByTable[RowPush]]]:
+        """Tables that are alike share a part."""
+        dense: list[Routed[DensePush]] = []
         for group, flags, flat in self.dense:
             values, counts = group.route(flags, flat)
             number = None if self.dense_are_changes else group.group
             dense.append((DensePush(group.key, number, flags, values), counts))
-        rows = [
-            (RowPush(table.key, number, ids.numpy(), sums.numpy(), is_dense), counts)
-            for table, number, ((ids, counts), sums, is_dense) in self.rows
-        ]
-        return dense, rows  # type: ignore[return-value]
+        alike: dict[tuple[int | None, bool, int], list[tuple[Table, Taken]]] = defaultdict(list)
+        for table, number, taken in self.rows:
+            alike[number, taken.is_dense, table.dim].append((table, taken))
+        return dense, [_row_push(each, *kind[:2]) for kind, each in alike.items()]
+
+
+def _row_push(
+    tables: list[tuple[Table, Taken]], group: int | None, is_dense: bool
+) -> ByTable[RowPush]:
+    routed, sums, _ = zip(*(taken for _, taken in tables), strict=True)
+    each_ids, counts = zip(*routed, strict=True)
+    ids = (each_ids[0] if len(tables) == 1 else torch.cat(each_ids)).numpy()
+    values: Any = Joined([each.numpy().ravel() for each in sums])
+    keys = [table.key for table, _ in tables]
+    return RowPush(keys, list(map(sum, counts)), group, ids, values, is_dense), counts
 
 
 def collect_on_host(plan: Plan, clears: bool) -> Gradients:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from fleetps.client.client import Client
 from fleetps.protocol.messages import Stats
 from fleetps.strategy import DistributedStrategy
-from fleetps.training.remote_rows import Reads
+from fleetps.training.pulls import Reads
 
 log = logging.getLogger(__name__)
 

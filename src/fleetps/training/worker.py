@@ -18,7 +18,7 @@ from fleetps.protocol.placement import COORDINATOR
 from fleetps.strategy import DistributedStrategy
 from fleetps.training.forward_pulls import ForwardPulls
 from fleetps.training.plan import Plan
-from fleetps.training.remote_rows import Access, Reads
+from fleetps.training.pulls import Access, Reads
 from fleetps.training.stats import StepStats
 from fleetps.util import signals
 
@@ -123,6 +123,7 @@ class Worker:
         self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.
         self.adopted_loads = 0  # How many of the job's checkpoint loads this model has taken up.
         self._has_joined = False
+        self._access: Access | None = None
         self._told_lost: list[int] = []
         launch, placement = connection.launch, self.client.placement
         history = launch.attempt, launch.id, launch.restarts > 0
@@ -146,7 +147,11 @@ class Worker:
         return router
 
     def access(self) -> Access:
-        return Access(self.router(), self.reads)
+        """Tables that no optimizer holds share a router, and so their pulls can be joined."""
+        router = self.router()
+        if self._access is None or self._access.router.timeout_s != router.timeout_s:
+            self._access = Access(router, self.reads)
+        return self._access
 
     def read_worker_state(self, router: Router) -> m.WorkerState:
         files = router.ask_coordinator(m.ReadWorkerState()).files

@@ -37,6 +37,11 @@ without_torch_function: Callable[[], Any] = torch._C.DisableTorchFunction
 count_dispatch_modes: Callable[[], int] = torch._C._len_torch_dispatch_stack
 
 
+def split_apart(tensor: Tensor, sizes: list[int]) -> Sequence[Tensor]:
+    """As `split`, but autograd takes the parts for separate tensors, which may change in place."""
+    return tensor.unsafe_split_with_sizes(sizes)
+
+
 def mark_static_address(tensor: Tensor) -> None:
     torch._dynamo.mark_static_address(tensor)
 
@@ -157,6 +162,22 @@ def current_raw_stream(index: int) -> int:
 running_node: Callable[[], Any] = torch._C._current_autograd_node
 backward_id: Callable[[], int] = torch._C._current_graph_task_id  # It is -1 outside backward.
 is_profiling: Callable[[], bool] = torch.autograd._profiler_enabled
+
+
+is_graph_retained: Callable[[], bool] = torch._C._autograd._get_current_graph_task_keep_graph
+
+
+def has_saved_tensor_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def is_plain_backward() -> bool:
+    """Whether the running pass is a `backward()` that was given no inputs, and makes no graph."""
+    return torch.autograd._is_checkpoint_valid() and not torch.is_grad_enabled()
 
 
 def is_autograd_bypassed() -> bool:

@@ -1,65 +1,60 @@
-// One batch's ids as a Python object, made in one call. `fleetps.ops` checks types and sizes first.
+// The ids of a batch's lookups as a Python object, made in one call. `fleetps.ops` checks types and
+// sizes first.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
-#include <memory>
 #include <vector>
 
 #include "binding/arrays.h"
 #include "binding/casters.h"
-#include "cpu/ids.h"
+#include "cpu/batch_ids.h"
 
 namespace py = pybind11;
 
 namespace fleetps {
 namespace {
 
-class BatchIds {
- public:
-  BatchIds(Address ids, const std::vector<py::ssize_t>& shape, int64_t shards)
-      : positions(shape), counts(shards), n_(positions.size()), all_(n_),
-        slots_(new int32_t[capacity()]) {
-    int32_t* out = positions.mutable_data();
-    {
-      py::gil_scoped_release released;
-      distinct_ = unique(ids, n_, shards, index(), out, counts.data());
-    }
-    distinct = Ids(distinct_, all_.data(), all_);
-  }
+// `fleetps.ops.ids` makes the tuple.
+IdMatrix as_matrix(py::handle described) {
+  const auto at = [&](int i) { return PyLong_AsLongLong(PyTuple_GET_ITEM(described.ptr(), i)); };
+  return {reinterpret_cast<const uint64_t*>(at(0)), at(1), at(2), at(3), at(4)};
+}
 
-  bool are(Address ids, int64_t n) { return n == n_ && are_at(index(), ids, n, positions.data()); }
-
-  void locate(Address ids, int64_t n, Address out) {
-    py::gil_scoped_release released;
-    fleetps::locate(index(), distinct_, ids, n, out);
-  }
-
-  Ids distinct;
-  Array<int32_t> positions;
-  std::vector<int64_t> counts;
-
- private:
-  int64_t capacity() const { return 3 * n_ + 1; }
-  BatchIndex index() {
-    return {slots_.get(), capacity(), reinterpret_cast<uint64_t*>(all_.mutable_data())};
-  }
-
-  int64_t n_, distinct_ = 0;
-  Ids all_;
-  std::unique_ptr<int32_t[]> slots_;
-};
+template <class T, class Stored>
+Array<T> view_of(py::handle owner, const Stored* data, int64_t n) {
+  return Array<T>(n, reinterpret_cast<const T*>(data), owner);
+}
 
 }  // namespace
 
 void bind_batch_ids(py::module_& m) {
   py::class_<BatchIds>(m, "BatchIds")
-      .def(py::init<Address, const std::vector<py::ssize_t>&, int64_t>())
-      .def_readonly("distinct", &BatchIds::distinct)
-      .def_readonly("positions", &BatchIds::positions)
-      .def_readonly("counts", &BatchIds::counts)
-      .def("are", &BatchIds::are)
-      .def("locate", &BatchIds::locate);
+      .def(py::init([](const py::list& lookups, const std::vector<int64_t>& each, int64_t shards) {
+        std::vector<IdMatrix> matrices;
+        for (const py::handle lookup : lookups) matrices.push_back(as_matrix(lookup));
+        py::gil_scoped_release released;
+        return new BatchIds(matrices, each, shards);
+      }))
+      .def("arrays", [](py::handle self) {
+        const BatchIds& batch = self.cast<const BatchIds&>();
+        const py::capsule owner(new BatchIds::Shared(batch.arrays), [](void* shared) {
+          delete static_cast<BatchIds::Shared*>(shared);
+        });
+        const BatchIds::Arrays& arrays = *batch.arrays;
+        return py::make_tuple(view_of<int64_t>(owner, arrays.ids.get(), batch.distinct()),
+                              view_of<int32_t>(owner, arrays.positions.get(), batch.size()),
+                              view_of<int64_t>(owner, arrays.counts.data(), arrays.counts.size()));
+      })
+      .def("match", [](const BatchIds& batch, int64_t table, py::handle ids) {
+        return batch.match(table, as_matrix(ids));
+      })
+      .def("locate", [](const BatchIds& batch, int64_t table, py::handle ids, Address out) {
+        const IdMatrix matrix = as_matrix(ids);
+        py::gil_scoped_release released;
+        return batch.locate(table, matrix, out);
+      });
+  m.def("are_below", [](py::handle ids, uint64_t size) { return are_below(as_matrix(ids), size); });
 }
 
 }  // namespace fleetps

@@ -1,8 +1,9 @@
-// The arrays of messages: memory that two processes share, and bfloat16.
+// The arrays of messages: their order, memory that two processes share, and bfloat16.
 #include <pybind11/numpy.h>
 #include <pybind11/pybind11.h>
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstring>
 #include <vector>
 
@@ -110,6 +111,34 @@ std::vector<Array<float>> floats_of(py::handle values) {
   return floats;
 }
 
+// The parts hold a stretch of `counts[i][j]` rows for each `i` and `j`, in the order of `i` first.
+// This copies those into `out` in the order of `j` first. A stretch lies within one part.
+void transpose_stretches(py::handle values, const Ids& counts, int64_t row_bytes, py::array out) {
+  const std::vector<py::array> parts = parts_of(values);
+  require(counts.ndim() == 2 && out.flags() & py::array::c_style, "the counts are no matrix");
+  const int64_t outer = counts.shape(0), inner = counts.shape(1), *sizes = counts.data();
+  std::vector<const char*> starts(outer * inner);
+  int64_t part = -1, at = 0, end = 0, total = 0;
+  for (int64_t i = 0; i < outer * inner; ++i) {
+    const int64_t bytes = sizes[i] * row_bytes;
+    if (bytes == 0) continue;
+    while (at == end && ++part < static_cast<int64_t>(parts.size())) {
+      at = 0, end = parts[part].nbytes();
+    }
+    require(0 < bytes && bytes <= end - at, "the values are not one row for each id");
+    starts[i] = static_cast<const char*>(parts[part].data()) + at;
+    at += bytes, total += bytes;
+  }
+  require(total == out.nbytes(), "there is not room for one row for each id");
+  char* to = static_cast<char*>(out.mutable_data());
+  py::gil_scoped_release released;
+  for (int64_t j = 0; j < inner; ++j) {
+    for (int64_t i = j; i < outer * inner; i += inner) {
+      to = std::copy_n(starts[i], sizes[i] * row_bytes, to);
+    }
+  }
+}
+
 bool all_finite(py::handle values) {
   const std::vector<Array<float>> parts = floats_of(values);
   py::gil_scoped_release released;
@@ -147,6 +176,7 @@ void bind_messages(py::module_& m) {
       .def_property_readonly("used", &Arena::used)
       .def("take", &Arena::take)
       .def("put", &Arena::put);
+  m.def("transpose_stretches", &transpose_stretches);
   m.def("all_finite", &all_finite);
   m.def("narrow", &narrow_all);
   m.def("widen", &widen_all);

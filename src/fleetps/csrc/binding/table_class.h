@@ -6,9 +6,10 @@
 
 #include <cmath>
 #include <optional>
+#include <unordered_set>
 
 #include "binding/arrays.h"
-#include "sparse_table.h"
+#include "table_parts.h"
 
 namespace fleetps {
 
@@ -33,7 +34,61 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
     return reinterpret_cast<const Usage*>(usage.data());
   };
 
+  static constexpr auto checked_parts = [](const py::list& tables, const py::list& counts,
+                                           const Ids& ids) {
+    require(tables.size() == counts.size(), "not one count for each table");
+    TableParts<Rows> parts;
+    std::unordered_set<const Table*> seen;
+    int64_t first = 0;
+    for (size_t i = 0; i < tables.size(); ++i) {
+      const auto n = counts[i].cast<int64_t>();
+      require(0 <= n && n <= ids.size() - first, "the counts are not those of the ids");
+      parts.push_back({&tables[i].cast<Table&>(), first, n, count_floats(parts)});
+      require(seen.insert(parts.back().table).second, "a table occurs twice");
+      first += n;
+    }
+    require(first == ids.size(), "the counts are not those of the ids");
+    return parts;
+  };
+
   py::class_<Table>(m, "SparseTable")
+      .def_static("count_floats", [](const py::list& tables, const py::list& counts,
+                                     const Ids& ids) {
+        return count_floats(checked_parts(tables, counts, ids));
+      })
+      .def_static("read_each", [](const py::list& tables, const py::list& counts, const Ids& ids,
+                                  int column, bool unknown_as_zeros, const py::object& allocate,
+                                  const Threads& threads) {
+        check_column(column);
+        const TableParts<Rows> parts = checked_parts(tables, counts, ids);
+        Floats rows = allocate(count_floats(parts));
+        require(rows.size() == count_floats(parts), "there is not room for one row for each id");
+        float* start = rows.mutable_data();
+        {
+          Released released;
+          read_parts(parts, bits(ids), column, unknown_as_zeros, start, threads);
+        }
+        return rows;
+      })
+      .def_static("push_each", [](const py::list& tables, const py::list& counts, const Ids& ids,
+                                  const Settings& settings, const Floats& values,
+                                  const Threads& threads) {
+        const TableParts<Rows> parts = checked_parts(tables, counts, ids);
+        require(values.size() == count_floats(parts), "the values are not one row for each id");
+        std::vector<std::optional<Pushed>> outcomes;
+        {
+          Released released;
+          outcomes = push_parts(parts, settings, bits(ids), values.data(), threads);
+        }
+        py::list problems;
+        for (size_t i = 0; i < outcomes.size(); ++i) {
+          const Pushed pushed = outcomes[i].value_or(Pushed{std::nullopt, -1});
+          if (pushed.overflowed || pushed.refused) {
+            problems.append(py::make_tuple(i, pushed.overflowed, pushed.refused));
+          }
+        }
+        return problems;
+      })
       .def(py::init([](More... more, int64_t dim, bool normal, float scale, uint64_t seed,
                        uint32_t pushes, double probability, std::optional<int64_t> max_rows,
                        std::shared_ptr<Budget> budget) {
@@ -70,18 +125,16 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
         Released released;
         t.reserve(state_floats);
       })
-      .def("read", [](const Table& t, const Ids& ids, int column, bool unknown_as_zeros,
-                      std::optional<Floats> out) {
+      .def("read", [](const Table& t, const Ids& ids, int column, bool unknown_as_zeros) {
         check_column(column);
-        Floats rows = out ? *out : Floats({ids.size(), t.dim()});
-        require(rows.size() == ids.size() * t.dim(), "there is not room for one row for each id");
+        Floats rows({ids.size(), t.dim()});
         float* start = rows.mutable_data();
         {
           Released released;
           t.read(bits(ids), ids.size(), column, unknown_as_zeros, start);
         }
         return rows;
-      }, "ids"_a, "column"_a, "unknown_as_zeros"_a, "out"_a.noconvert() = py::none())
+      }, "ids"_a, "column"_a, "unknown_as_zeros"_a)
       .def("write", [](Table& t, const Ids& ids, int column, const Floats& values) {
         check_column(column);
         const int64_t count = column > 0 && values.size() == ids.size() ? 1 : t.dim();

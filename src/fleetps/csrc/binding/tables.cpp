@@ -25,13 +25,14 @@ namespace {
 std::vector<int64_t> push_dense(const Settings& settings, Array<float> columns,
                                 const Array<int64_t>& bounds, Array<int64_t> steps,
                                 const Array<bool>& active, const Array<float>& gradients,
-                                std::optional<Array<float>> ahead, float lookahead) {
+                                std::optional<Array<float>> ahead, float lookahead,
+                                const Threads* threads) {
   require(columns.ndim() == 2 && columns.shape(0) > slots_of(settings), "too few state columns");
   const int64_t stride = columns.shape(1);
   const DensePush push = checked_push(stride, bounds, steps, active, gradients, ahead, lookahead);
   float* weights = columns.mutable_data();
   py::gil_scoped_release released;
-  return apply_push(settings, push, weights, stride);
+  return apply_push(settings, push, weights, stride, threads ? *threads : Threads());
 }
 
 // The distinct ids, and the sum of each one's rows.
@@ -96,12 +97,13 @@ void bind_tables(py::module_& m) {
   py::class_<Budget, std::shared_ptr<Budget>>(m, "Budget")
       .def(py::init<>())
       .def_readwrite("limit", &Budget::limit)
-      .def_readonly("used", &Budget::used);
+      .def_property_readonly("used", [](const Budget& budget) { return budget.used.load(); });
+  py::class_<Threads>(m, "Threads").def(py::init(&start_threads));
   bind_sparse_table<RowStore>(m);
   // No conversion of what is updated in place: the update would go to a copy.
   m.def("push_dense", &push_dense, "settings"_a, "columns"_a.noconvert(), "bounds"_a,
         "steps"_a.noconvert(), "active"_a, "gradients"_a, "ahead"_a.noconvert() = py::none(),
-        "lookahead"_a = 0.f);
+        "lookahead"_a = 0.f, "threads"_a = py::none());
   m.def("sum_rows", &sum_rows);
   m.def("hash_rows", &hashes_of);
 }

@@ -11,7 +11,7 @@ Directory::Directory(Admission admission, uint64_t seed, std::shared_ptr<Budget>
     : admission_(admission), seed_(seed), budget_(std::move(budget)), waiting_(admission.pushes) {}
 
 void Directory::charge(int64_t bytes) {
-  if (bytes > 0 && bytes > budget_->limit - budget_->used) throw std::bad_alloc();
+  if (bytes > 0 && bytes > room()) throw std::bad_alloc();
   budget_->used += bytes;
   bytes_ += bytes;
 }
@@ -117,7 +117,7 @@ bool Directory::resume_waiting(uint64_t id, Usage usage) {
 uint32_t Directory::allocate(uint64_t id, const Grow& grow) {
   uint32_t number;
   if (free_.empty()) {
-    if (end_ == kNoRow || bytes_a_row_ > budget_->limit - budget_->used) throw std::bad_alloc();
+    if (end_ == kNoRow || bytes_a_row_ > room()) throw std::bad_alloc();
     if (end_ == capacity_) capacity_ = grow();
     if (static_cast<size_t>(end_ >> kChunkBits) == headers_.size()) {
       headers_.emplace_back(sizeof(RowHeader) << kChunkBits, headers_.empty());

@@ -4,6 +4,7 @@
 // memory. Each call takes a batch of ids, and prefetches a few ids ahead. Not thread-safe.
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -18,9 +19,11 @@ namespace fleetps {
 constexpr uint32_t kNoRow = UINT32_MAX;
 constexpr int64_t kUnbounded = INT64_MAX;
 
-// The bytes that a server's tables may take together.
+// The bytes that a server's tables may take together. Several tables may grow at once only while
+// there is room for all of that.
 struct Budget {
-  int64_t limit = kUnbounded, used = 0;
+  int64_t limit = kUnbounded;
+  std::atomic<int64_t> used = 0;
 };
 
 struct RowHeader {
@@ -65,6 +68,7 @@ class Directory {
   int64_t size() const { return end_ - static_cast<int64_t>(free_.size()); }
   int64_t end() const { return end_; }  // Row numbers lie below this; some may be free.
   int64_t bytes() const { return bytes_; }
+  int64_t room() const { return budget_->limit - budget_->used; }
   const Admission& admission() const { return admission_; }
   const WaitingList& waiting() const { return waiting_; }
 

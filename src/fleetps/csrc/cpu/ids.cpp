@@ -77,12 +77,6 @@ void locate(BatchIndex index, int64_t distinct, const uint64_t* ids, int64_t n,
   }
 }
 
-bool are_at(BatchIndex index, const uint64_t* ids, int64_t n, const int32_t* positions) {
-  uint64_t differences = 0;
-  for (int64_t i = 0; i < n; ++i) differences |= ids[i] ^ index.ids[positions[i]];
-  return differences == 0;
-}
-
 void hash_rows(const uint8_t* rows, int64_t n, int64_t row_bytes, uint64_t* hashes) {
   for (int64_t i = 0; i < n; ++i, rows += row_bytes) {
     uint64_t hash = 0, word;

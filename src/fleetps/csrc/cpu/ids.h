@@ -22,9 +22,6 @@ int64_t unique(const uint64_t* ids, int64_t n, int64_t shards, BatchIndex index,
 // Writes each id's position among the `distinct` ids of `index`, or -1.
 void locate(BatchIndex index, int64_t distinct, const uint64_t* ids, int64_t n, int32_t* positions);
 
-// Whether each id is the one at its position in `index`.
-bool are_at(BatchIndex index, const uint64_t* ids, int64_t n, const int32_t* positions);
-
 // Writes a hash of each of `n` rows, by which a worker finds the rows that a script has edited.
 void hash_rows(const uint8_t* rows, int64_t n, int64_t row_bytes, uint64_t* hashes);
 

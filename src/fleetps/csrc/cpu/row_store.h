@@ -1,7 +1,7 @@
 // The rows of a sparse table, by number, in chunks of host memory: growth copies no row.
 //
-// A number may be kNoRow, which is skipped. Each call prefetches a few rows ahead. It is not
-// thread-safe.
+// A number may be kNoRow, which is skipped. Each call prefetches a few rows ahead. Threads may
+// read at once, or update different rows.
 #pragma once
 
 #include <cstdint>
