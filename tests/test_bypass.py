@@ -118,8 +118,8 @@ def test_a_save_counts_a_lookup_that_went_ahead_only_once_its_push_is_applied(tm
     push(a), look_up(a)
     assert b.ask(m.Hold(False, [])).marks[0] == m.Mark(process, before, before, True)
     assert node.shards[0].run_due(1.0) == []
-    b.send(m.Hold(False, [m.Mark(process, a.seq, before, True)]), 1.0)
-    responses = work(node, 1.0)
+    responses = b.send(m.Hold(False, [m.Mark(process, a.seq, before, True)]), 1.0)
+    responses |= work(node, 1.0)
     assert responses["a"].seq == before + 1
     assert responses["b"].reply.marks[0] == m.Mark(process, before + 1, a.seq, True)
 

@@ -74,7 +74,8 @@ def test_training_equals_plain_torch_with_rounded_gradients_and_weights(servers,
             master.grad = rounded(gradient.to_dense())
         plain.step()
         oracle.load_state_dict({key: rounded(v) for key, v in masters.state_dict().items()})
-        assert_same(model.hidden, oracle.hidden, tolerance=0)
+        # `state_dict()` would fetch the servers' exact values.
+        assert all(map(torch.equal, model.hidden.parameters(), oracle.hidden.parameters()))
     fleet.stop_worker()
     assert_same(model, masters, tolerance=1e-6)
 

@@ -22,6 +22,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as modules
 from torch.utils.weak import WeakIdKeyDictionary
 
+from fleetps.embedding.sums import GradientTensor
 from fleetps.errors import FleetError
 from fleetps.util import torch_compat
 from fleetps.util.torch_compat import base_of
@@ -96,7 +97,10 @@ def _flaw(tensor: Tensor) -> _Flaw | None:
     if unreadable or not (tensor.is_floating_point() or tensor.is_complex()):
         return None
     values, indices = tensor.detach(), None
-    if values.is_nested:
+    if isinstance(values, GradientTensor):
+        routed, values = values.sums.gather()
+        indices = routed.ids[None]
+    elif values.is_nested:
         values = torch.nested.to_padded_tensor(values, 0.0)
     elif values.layout != torch.strided:
         values = values.to_sparse().coalesce()

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 from support import exact
 from torch import nn, optim
@@ -89,7 +89,8 @@ class Loop:
         parameters = list(self.model.parameters())
         gradients = torch.autograd.grad(loss(), parameters, allow_unused=True)
         for parameter, gradient in zip(parameters, gradients, strict=True):
-            parameter.grad = gradient
+            # Assigned as it is, a sparse one would lack operations that the oracle's has.
+            parameter.grad = None if gradient is None else gradient.to_dense()
 
     def backward_hooked(self, loss):
         with self.items.weight.register_hook(lambda gradient: gradient * 2):
@@ -169,7 +170,7 @@ STEP = st.tuples(
 
 
 @pytest.mark.parametrize("mode", ["async", "sync", "geo"])
-@settings(max_examples=60)
+@settings(max_examples=60, phases=[Phase.generate])  # Shrinking a failure would take minutes.
 @given(
     steps=st.lists(STEP, min_size=2, max_size=6),
     sparse=st.booleans(),

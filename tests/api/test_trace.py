@@ -409,7 +409,7 @@ def test_a_tables_bad_gradient_is_found_and_training_goes_on(make):
     before = model[0](ids).detach()
     message = report(model, lambda: optimizer.minimize(model(ids).sum()))
     assert message.startswith("'1' (Apply) made inf")
-    assert "The gradient of '0." in message
+    assert "The gradient of '0." in message and "at [3, 0]" in message
     optimizer.minimize(model[0](ids).sum())
     assert -2.1 < (model[0](ids) - before).min() <= (model[0](ids) - before).max() < -0.4
 
