@@ -30,6 +30,7 @@ class Turn(NamedTuple):
     server_ms: float  # Of CPU a step, over all of its threads.
     loopback_mb: float  # A step, both ways together, with TCP's headers.
     loss: float
+    cpu_ms: float = 0  # A step, over all of the team's processes.
 
 
 class Team:
@@ -94,14 +95,16 @@ class Team:
     def turn(self, batches: Callable[[int], Path], steps: int) -> Turn:
         self.signal(signal.SIGCONT)
         self._ask([str(batches(rank)) for rank in range(len(self._seats))])
+        cpu_s = _cpu_s(self._processes)
         sent, server_s, start = _loopback_bytes(), self._server_s(), time.perf_counter()
         self._ask(["go"] * len(self._seats))
         wall_s, server_s = time.perf_counter() - start, self._server_s() - server_s
-        sent = _loopback_bytes() - sent
+        sent, cpu_s = _loopback_bytes() - sent, _cpu_s(self._processes) - cpu_s
         loss = statistics.mean(self._ask(["loss"] * len(self._seats)))
         self.signal(signal.SIGSTOP)
         steps *= len(self._seats)
-        return Turn(1000 * wall_s / steps, 1000 * server_s / steps, sent / 1e6 / steps, loss)
+        wall_ms, server_ms, cpu_ms = (1000 * each / steps for each in (wall_s, server_s, cpu_s))
+        return Turn(wall_ms, server_ms, sent / 1e6 / steps, loss, cpu_ms)
 
     def signal(self, number: int) -> None:
         for process in self._processes:
@@ -121,8 +124,11 @@ class Team:
         return self.hear()
 
     def _server_s(self) -> float:
-        servers = {self.server, *self._listeners} - {None}
-        return sum(sum(psutil.Process(server.pid).cpu_times()[:2]) for server in servers)
+        return _cpu_s({self.server, *self._listeners} - {None})
+
+
+def _cpu_s(processes: "Iterable[subprocess.Popen[str]]") -> float:
+    return sum(sum(psutil.Process(process.pid).cpu_times()[:2]) for process in processes)
 
 
 def _loopback_bytes() -> int:

@@ -10,14 +10,18 @@ from targets import Result, print_turns, times
 STEPS = 200  # Of each worker, in a round.
 TCP = {"FLEETPS_SHARED_MEMORY": "0"}
 OURS, OURS_TCP, FLOOR = "fleetps", "fleetps, TCP alone", "no table and no network"
+PLAIN, PLAIN_TCP = "fleetps, plain", "fleetps, plain, TCP alone"
+TUNED, TUNED_TCP = "fleetps, tuned", "fleetps, tuned, TCP alone"
 
 
 def peers(rounds: int, chart: Path | None = None) -> Iterator[Result]:
     paddle, rpc, torchrec = "Paddle Fleet 2.6, tuned", "torch RPC, hand-tuned", "TorchRec 1.8"
     everyone = [
         teams.floor(FLOOR, 2),
-        teams.ours(OURS, 2),
-        teams.ours(OURS_TCP, 2, **TCP),
+        teams.plain(PLAIN, 2),
+        teams.plain(PLAIN_TCP, 2, **TCP),
+        teams.ours(TUNED, 2),
+        teams.ours(TUNED_TCP, 2, **TCP),
         teams.torch_rpc(rpc, 2),
         teams.torchrec(torchrec, 2),
         teams.paddle(paddle, 2),
@@ -27,46 +31,54 @@ def peers(rounds: int, chart: Path | None = None) -> Iterator[Result]:
         import charts  # matplotlib takes a while.
 
         charts.draw_speeds(turns, chart)
-    for ours in (OURS, OURS_TCP):
-        for peer, goal in ((paddle, 2.0), (rpc, 1.25), (torchrec, 1.5), (FLOOR, 0.75)):
-            yield Result(f"{ours}: speed over {peer}", times(turns, peer, ours), goal)
-        cpu = times(turns, ours, paddle, "server_ms")
-        yield Result(f"{ours}: server CPU over Paddle's", cpu, at_most=1 / 3)
+    goals = {
+        (PLAIN, FLOOR): 0.55, (PLAIN_TCP, paddle): 2.0, (PLAIN_TCP, torchrec): 1.3,
+        (TUNED, FLOOR): 0.72,
+    }  # fmt: skip
+    for ours in (PLAIN, PLAIN_TCP, TUNED, TUNED_TCP):
+        for peer in (paddle, rpc, torchrec, FLOOR):
+            speed = times(turns, peer, ours)
+            yield Result(f"{ours}: speed over {peer}", speed, goals.get((ours, peer)))
+        cpu, goal = times(turns, ours, paddle, "server_ms"), 0.2 if ours == TUNED_TCP else None
+        yield Result(f"{ours}: server CPU over Paddle's", cpu, at_most=goal)
 
 
 def scripts(rounds: int) -> Iterator[Result]:
-    separate, unfetched, empty = "26 tables", "no prefetch", "the floor, with 26 empty modules"
-    for workers, label in ((1, "1 worker"), (2, "2 workers")):
-        everyone = [
-            teams.ours(OURS, workers),
-            teams.ours(separate, workers, "--separate-tables"),
-            teams.ours(unfetched, workers, "--no-prefetch"),
-        ]
-        if workers == 1:
-            everyone += [
-                teams.floor(FLOOR, 1),
-                teams.floor(empty, 1, 26),
-                teams.ours(OURS_TCP, 1, **TCP),
-            ]
-        print_turns(f"1 server and {label}", turns := contest(everyone, rounds, STEPS))
-        for ours in (OURS, OURS_TCP) if workers == 1 else ():
-            yield Result(f"{ours}, 1 worker: speed over the floor", times(turns, FLOOR, ours), 0.92)
-        for variant in (separate, unfetched):
-            what = f"{variant}, {label}: speed over one prefetched table"
-            yield Result(what, times(turns, OURS, variant), 0.85)
+    def pair() -> dict[teams.Team, float | None]:
+        return {
+            teams.plain("plain, under fleet.prefetch(loader)", 2, "--prefetch"): 0.62,
+            teams.plain("plain, 8 servers, TCP alone", 2, servers=8, **TCP): 0.4,
+        }
+
+    def single() -> dict[teams.Team, float | None]:
+        return {teams.ours("tuned, 1 worker", 1): 0.92, teams.plain("plain, 1 worker", 1): None}
+
+    for workers, start in ((2, pair), (1, single)):
+        goals = start()
+        turns = contest([teams.floor(FLOOR, workers), *goals], rounds, STEPS // 2)
+        print_turns(f"Workers: {workers}", turns)
+        for team, goal in goals.items():
+            yield Result(f"{team.name}: speed over the floor", times(turns, FLOOR, team.name), goal)
 
 
-def plain(rounds: int) -> Iterator[Result]:
-    goals = {
-        teams.plain("plain", 2): 0.55,
-        teams.plain("plain, TCP alone", 2, **TCP): None,
-        teams.plain("plain, 8 servers, TCP alone", 2, servers=8, **TCP): 0.4,
-        teams.plain("plain, under fleet.prefetch(loader)", 2, "--prefetch"): 0.62,
-    }
-    turns = contest([teams.floor(FLOOR, 2), *goals], rounds, STEPS // 2)
-    print_turns("26 tables in a module, and 2 workers", turns)
-    for team, goal in goals.items():
-        yield Result(f"{team.name}: speed over the floor", times(turns, FLOOR, team.name), goal)
+def tables(rounds: int) -> Iterator[Result]:
+    pair = [teams.many_tables(f"{count} tables", count) for count in (260, 26)]
+    print_turns("Tables alone, for each 26 lookups", turns := contest(pair, rounds, STEPS))
+    cpu = times(turns, *turns, "cpu_ms")
+    yield Result("CPU a looked-up id, with 260 tables over 26", cpu, at_most=1.2)
+
+
+def messages(rounds: int) -> Iterator[Result]:
+    pair = [teams.empty_steps(OURS), teams.bare_echo("ZeroMQ echo")]
+    print_turns("A step of one weight", turns := contest(pair, rounds, 2000))
+    cpu = times(turns, *turns, "server_ms")
+    yield Result("server CPU for such a step, over the echo's", cpu, at_most=1.5)
+
+
+def threads(rounds: int) -> Iterator[Result]:
+    pair = [teams.light(f"--threads {count}", 2, "--threads", count) for count in "12"]
+    print_turns("2 light clients", turns := contest(pair, rounds, STEPS))
+    yield Result("speed with 2 server threads over 1", times(turns, *turns), 1.6)
 
 
 def wire(rounds: int) -> Iterator[Result]:

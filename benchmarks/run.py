@@ -19,7 +19,9 @@ from fleetps import _native
 BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterable[Result] | None]] = {
     "peers": lambda args: contests.peers(args.rounds, args.chart),
     "scripts": lambda args: contests.scripts(args.rounds),
-    "plain": lambda args: contests.plain(args.rounds),
+    "tables": lambda args: contests.tables(args.rounds),
+    "messages": lambda args: contests.messages(args.rounds),
+    "threads": lambda args: contests.threads(args.rounds),
     "wire": lambda args: contests.wire(args.rounds),
     "kernels": lambda args: contests.kernels(args.rounds),
     "growth": lambda args: contests.growth(args.rounds),

@@ -12,10 +12,10 @@ _FROM_IDS, _FROM_DENSE = 0.58, 0.68
 _LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "TP_SOCKET_IFNAME": "lo"}
 
 
-def floor(name: str, workers: int, empty_tables: int = 0) -> Team:
+def floor(name: str, workers: int) -> Team:
     team = Team(name, _FROM_DENSE)
     for rank in range(workers):
-        team.seat(player("floor", empty_tables), rank, workers)
+        team.seat(player("floor"), rank, workers)
     return team
 
 
@@ -83,9 +83,27 @@ def table_alone(name: str, kind: str, *arguments: object) -> Team:
     return team
 
 
-def light(name: str, workers: int, **variables: str) -> Team:
+def light(name: str, workers: int, *flags: str, **variables: str) -> Team:
     team = Team(name, -0.02)
-    team.seat(player("light", workers), 0, 1, FLEETPS_ENDPOINTS=team.serve(), **variables)
+    team.seat(player("light", workers), 0, 1, FLEETPS_ENDPOINTS=team.serve(*flags), **variables)
+    return team
+
+
+def many_tables(name: str, tables: int) -> Team:
+    team = Team(name, -0.002)
+    team.seat(player("many_tables", tables), 0, 1, FLEETPS_ENDPOINTS=team.serve())
+    return team
+
+
+def bare_echo(name: str) -> Team:
+    team = Team(name, -1)
+    team.seat(player("empty", "bare"), 0, 1, ECHO=team.listen(player("large_dense", "echo")))
+    return team
+
+
+def empty_steps(name: str) -> Team:
+    team = Team(name, -1)
+    team.seat(player("empty", "fleetps"), 0, 1, FLEETPS_ENDPOINTS=team.serve())
     return team
 
 

@@ -15,7 +15,7 @@ def module(monkeypatch):
 
 def test_teams_take_turns_and_leave_no_process_behind(module, tmp_path):
     teams, before = module("teams"), set(psutil.Process().children(recursive=True))
-    pair = teams.floor("floor", 1, 2), teams.ours("fleetps", 1, FLEETPS_SHARED_MEMORY="0")
+    pair = teams.floor("floor", 1), teams.plain("fleetps", 1, FLEETPS_SHARED_MEMORY="0")
     for team in pair:
         team.learns_to = 0.69  # A coin's loss is 0.693.
     turns = module("arena").contest(pair, rounds=2, steps=40)

@@ -223,6 +223,31 @@ def test_tables_that_read_slices_of_one_tensor_of_ids_share_one_wait(prefetches)
     assert_close(torch.stack(found), wanted.float())
 
 
+@pytest.mark.parametrize(("ids_on", "each_step"), [("cpu", 1), (GPU, 3)])
+def test_learned_lookups_share_their_uploads_and_follow_plain_torch(monkeypatch, ids_on, each_step):
+    class Tables(nn.ModuleList):
+        def forward(self, ids):
+            return torch.cat([table(ids[:, i]) for i, table in enumerate(self)], 1).sin().sum()
+
+    fleet.init(servers=2)
+    oracle = Tables(nn.Embedding(20, 3, sparse=True) for _ in range(5))
+    model, plain = copy.deepcopy(oracle).to(GPU), optim.SGD(oracle.parameters(), 0.1)
+    optimizer = fleet.distributed_optimizer(optim.SGD(model.parameters(), 0.1), exact())
+    uploads, upload = [], transfer._upload
+    monkeypatch.setattr(transfer, "_upload", lambda t, gpu: uploads.append(t) or upload(t, gpu))
+    for ids in torch.randint(20, (5, 8, 5)):
+        plain_step(oracle(ids), plain)
+        ids = ids.to(ids_on)
+        uploads.clear()
+        with counting_waits() as waits:
+            optimizer.minimize(model(ids))
+    assert ([each.dtype for each in uploads], len(waits)) == (
+        [torch.float32, torch.int32],
+        each_step,
+    )
+    assert_close(model.state_dict(), oracle.state_dict())
+
+
 def test_a_copy_of_ids_is_not_used_after_they_may_have_changed():
     (a, b, c), optimizer = numbered_tables(3)
     ids = torch.zeros(1, 3, dtype=torch.int64, device=GPU)

@@ -1,22 +1,65 @@
 // Many threads use the kernels and the sampler at once, on shared input, each with a table of its
 // own, as a worker's threads and embedded servers do.
 #include <atomic>
+#include <deque>
 #include <map>
 #include <thread>
 
+#include "cpu/batch_ids.h"
+#include "cpu/dense.h"
 #include "cpu/ids.h"
 #include "cpu/multinomial.h"
 #include "cpu/row_store.h"
 #include "cpu/rows.h"
 #include "cpu/update.h"
 #include "harness.h"
-#include "sparse_table.h"
+#include "table_parts.h"
 
 using namespace fleetps;
 
 namespace {
 
 constexpr int kThreads = 6, kRounds = 12;
+
+// A server's threads share the tables of a message, or the rows of its one table.
+void share_tables(const std::vector<uint64_t>& all_ids, int64_t count) {
+  constexpr int64_t kDim = 16, kIds = 2000;
+  const Threads threads = start_threads(3);
+  const auto budget = std::make_shared<Budget>();
+  std::deque<SparseTable<RowStore>> tables;
+  for (int64_t t = 0; t < count; ++t) {
+    tables.emplace_back(kDim, Initializer{false, 0, 0}, Admission{}, budget);
+  }
+  std::map<std::pair<int64_t, uint64_t>, float> oracle;
+  for (int round = 0; round < 3; ++round) {
+    std::vector<IdMatrix> lookups;
+    for (int64_t t = 0; t < 2 * count; ++t) lookups.push_back({&all_ids[t + round], 2, kIds, 1, 3});
+    const BatchIds batch(lookups, std::vector<int64_t>(count, 2), 1);
+    TableParts<RowStore> parts;
+    for (int64_t t = 0, first = 0; t < count; first += batch.arrays->counts[t++]) {
+      CHECK(batch.match(t, lookups[2 * t + 1]) == 2 * t + 1);
+      parts.push_back({&tables[t], first, batch.arrays->counts[t], first * kDim});
+    }
+    const uint64_t* ids = batch.arrays->ids.get();
+    std::vector<float> ones(count_floats(parts), 1), rows(ones.size());
+    for (const auto& pushed : push_parts(parts, Settings{}, ids, ones.data(), threads)) {
+      CHECK(pushed && !pushed->refused);
+    }
+    read_parts(parts, ids, 0, false, rows.data(), threads);
+    for (int64_t t = 0; t < count; ++t) {
+      for (int64_t i = parts[t].first_id; i < parts[t].first_id + parts[t].ids; ++i) {
+        const std::pair row(t, ids[i]);
+        CHECK(rows[i * kDim] == ++oracle[row]);
+      }
+    }
+    int64_t bounds[] = {0, count_floats(parts)}, steps = 0;
+    const bool active = true;
+    std::vector<float> dense(ones.size());
+    const DensePush push{1, bounds, &steps, &active, ones.data(), nullptr, 0};
+    CHECK(apply_push(Settings{}, push, dense.data(), dense.size(), threads).empty());
+    CHECK(dense == ones);
+  }
+}
 
 // Through growth, widening and erasure, against a map. The values are integers, so sums are exact.
 void train_table(const std::vector<uint64_t>& all_ids, int64_t dim, int seed) {
@@ -101,6 +144,7 @@ int stress() {
     inputs.emplace_back(Dtype(kind / 2), kind % 2, 1200, 17 + 16 * kind, 2);
     inputs.back().set(700, 3, NAN);
   }
+  for (const int64_t tables : {1, 5}) share_tables(ids, tables);
   std::atomic<int> cases{0};
   {
     std::vector<std::jthread> threads;
