@@ -1,7 +1,7 @@
 """A module of so many tables and nothing else, in a plain loop: `many_tables.py TABLES`.
 
-Each table looks up one slot's ids. A batch of ten times the tables takes ten of the round's batches,
-so that a round looks up as many ids whatever their number.
+Each table looks up one slot's ids. A batch of ten times the tables takes ten of the round's
+batches, so that a round looks up as many ids whatever their number.
 """
 
 import sys
