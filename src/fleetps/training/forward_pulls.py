@@ -11,10 +11,12 @@ from torch import Tensor, nn
 
 from fleetps.embedding.guesser import IdGuesser
 from fleetps.embedding.joint_batch import Expected
+from fleetps.embedding.named import TableModule
 from fleetps.training.pulls import Located, PendingRows, PullKey, Pulls, Reads, send_pulls
 from fleetps.util.torch_compat import ModuleCall, count_dispatch_modes, outermost_module_call
 
 _MAX_GUESSED_FLOATS = 1 << 26  # Larger pulls gain nothing from sharing a request.
+_EMBEDDINGS = TableModule, nn.Embedding, nn.EmbeddingBag
 _NOTE = "fleetps_forward"
 _Guessers = dict[tuple[bool, bool], IdGuesser[PullKey]]  # By training mode, and by grad mode.
 
@@ -29,7 +31,8 @@ class ForwardPulls:
 
     def fetch(self, reads: Reads, key: PullKey, ids: Tensor, may_bypass: bool) -> Located:
         # Selective activation checkpointing is such a mode, and needs the same operations twice.
-        if count_dispatch_modes() or (call := outermost_module_call()) is None:
+        call = None if count_dispatch_modes() else outermost_module_call()
+        if call is None or _is_one_table(call.module):
             return Expected(PendingRows({key[0]: [ids]}, key[1], may_bypass), 0, 0)
         forward: _Forward | None = call.notes.get(_NOTE)
         if forward is None or forward.pushes != reads.pushes:
@@ -69,6 +72,11 @@ class _Forward:
         self._round.note_missed(key, ids)
         self._latest[key] = place = PendingRows({key[0]: [ids]}, key[1], may_bypass), 0
         return Expected(*place, 0)
+
+
+def _is_one_table(module: nn.Module) -> bool:
+    """Its call has no other lookup to share a pull with, so there is nothing to learn."""
+    return isinstance(module, _EMBEDDINGS) and next(module.children(), None) is None
 
 
 def _find(place: tuple[PendingRows, int] | None, ids: Tensor, may_bypass: bool) -> Located | None:
