@@ -22,7 +22,9 @@ ROOT = Path(__file__).parent.parent
 JOBS = ROOT / "tests" / "jobs"
 STARTUP = ROOT / "tests" / "startup"
 DEADLINE_S = 120
-_LAUNCH_PREFIXES = ("FLEETPS_", "PADDLE_", "TORCHELASTIC_", "FLAGS_", "MASTER_", "GROUP_")
+_LAUNCH_PREFIXES = (
+    "FLEETPS_", "PADDLE_", "TORCHELASTIC_", "FLAGS_", "MASTER_", "GROUP_", "SLURM_", "OMPI_", "PMI_",
+)  # fmt: skip
 _FOR_SERVERS = "numpy", "zmq", "msgpack", "msgspec", "safetensors.numpy"
 _FOR_WORKERS = *_FOR_SERVERS, "torch._dynamo", "torch.distributed.launcher"
 # The tests' processes collect no garbage at exit, and Triton's bindings report that as a leak.

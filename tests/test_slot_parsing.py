@@ -11,10 +11,20 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from slot_files import FORMATS, SAMPLES, SLOTS, line_of, plain_sample, read, samples_in, text_of
+from slot_files import (
+    FORMATS,
+    SAMPLES,
+    SLOTS,
+    line_of,
+    native_specs,
+    plain_sample,
+    read,
+    samples_in,
+    text_of,
+)
 
 from fleetps import DenseSlot, FleetError, SlotDataset, SparseSlot, _native
-from fleetps.data.slots import Collator, width_of
+from fleetps.data.slots import Collator
 
 BOM = b"\xef\xbb\xbf"
 GOOD = "click:1 counters:1 counters:2"
@@ -93,8 +103,7 @@ def test_a_slot_that_never_appears_is_warned_of(path, caplog):
 
 def parse(text, format, slots=SLOTS):
     """The samples, or the number of the bad line."""
-    specs = [(slot.name, width_of(slot)) for slot in slots]
-    batcher = _native.SlotBatcher(FORMATS.index(format), specs, 1000, 0, 0)
+    batcher = _native.SlotBatcher(FORMATS.index(format), native_specs(slots), 1000, 0, 0)
     batcher.load(text)
     if fault := batcher.fill():
         return fault[4]

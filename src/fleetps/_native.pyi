@@ -179,17 +179,25 @@ LINE_TICKETS: int
 # The reason, the slot's index or -1, the token, a count of values, the line's number and its text.
 LineFault: TypeAlias = tuple[str, int, bytes, int, int, bytes]
 
+# The name, a dense slot's width and default, and the index of the slot for its weights or -1.
+SlotSpec: TypeAlias = tuple[str, int, float | None, int]
+
 class SlotBatcher:
     def __init__(
-        self, format: int, slots: list[tuple[str, int]], batch_size: int, shuffle_buffer: int,
-        seed: int, /,
+        self, format: int, slots: list[SlotSpec], batch_size: int, shuffle_buffer: int, seed: int, /
     ) -> None: ...  # fmt: skip
     def start(self, low: int, high: int, /) -> None: ...
     def load(self, text: bytes, /) -> None: ...
+    def load_columns(
+        self, ids: NDArray[np.int64], counts: NDArray[np.int64], dense: NDArray[np.float32], /
+    ) -> None: ...
     def fill(self) -> bool | LineFault: ...
     def drain(self) -> bool: ...
     # The rows; all offsets and then all ids; each sparse slot's number of ids; the dense values.
     def take(self) -> tuple[int, NDArray[np.int64], NDArray[np.int64], NDArray[np.float32]]: ...
+
+# If this process exits with status 0, it first waits for that child. Otherwise it kills the child.
+def wait_at_exit(pid: int, /) -> None: ...
 
 # Returns how many values came before the first that it cannot hash. Objects keep the GIL.
 def hash_values(values: NDArray[np.generic], seed: int, ids: NDArray[np.int64], /) -> int: ...

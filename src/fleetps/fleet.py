@@ -10,7 +10,6 @@ fleet.stop_worker()
 import copy
 import os
 from collections.abc import Callable, Iterable, Iterator
-from pathlib import Path
 from typing import Any, Literal, TypeVar, overload
 
 from msgspec.structs import asdict
@@ -32,6 +31,7 @@ from fleetps.training import discovery, job, metrics, worker_state
 from fleetps.training import optimizer as _optimizer
 from fleetps.training import prefetch as _prefetch
 from fleetps.training import shrink as _shrink
+from fleetps.util.locations import locate
 
 __all__ = [
     "DistributeTranspilerConfig",
@@ -134,7 +134,8 @@ def server_index() -> int:
 
 
 def server_num() -> int:
-    return current_rank().server_num
+    running = job.existing()
+    return len(running.client.endpoints) if running else current_rank().server_num
 
 
 @overload
@@ -147,7 +148,7 @@ def server_endpoints(to_string: bool = False) -> list[str] | str:
     if running:
         endpoints = running.client.endpoints
     else:
-        endpoints = [] if isinstance(listed, int) else list(map(str, listed))
+        endpoints = list(map(str, listed)) if isinstance(listed, tuple) else []
     return ",".join(endpoints) if to_string else list(endpoints)
 
 
@@ -160,14 +161,14 @@ def init_server(dirname: str | os.PathLike[str] | None = None) -> None:
     """
     global _server
     rank = current_rank()
-    if rank.role is not Role.SERVER or isinstance(rank.servers, int):
+    if rank.role is not Role.SERVER or not isinstance(rank.servers, tuple):
         raise ConfigurationError(
             f"worker {rank.index} cannot serve. Put this call under `if fleet.is_server():`."
         )
     if _server and dirname is not None:
         raise ConfigurationError(f"this server is open already. Pass {dirname} to the first call.")
     if _server is None:
-        options = Options.of_a_job(rank.index, None if dirname is None else Path(dirname))
+        options = Options.of_a_job(rank.index, None if dirname is None else locate(dirname))
         server = Server(rank.servers[rank.index], options)
         server.restore(Placement.one_shard_each(rank.server_num), rank.index)
         _server = server
@@ -282,7 +283,7 @@ def save_inference_model(
     that holds all the optimizers' parameters.
     """
     if running := job.if_worker():
-        export.save(running, Path(dirname), model)
+        export.save(running, locate(dirname), model)
 
 
 def shrink(

@@ -8,7 +8,9 @@ import numpy as np
 import safetensors.numpy
 
 from fleetps import CheckpointError, fleet
+from fleetps.launch.launchers import Launcher
 from fleetps.launch.ranks import Rank, Role
+from fleetps.launch.start import Launch
 from fleetps.persistence import checkpoint
 from fleetps.protocol.placement import Placement
 from fleetps.server import bypass
@@ -21,7 +23,7 @@ from simulator.world import Process, Server, World
 
 MODES = ("async", "bounded", "sync", "geo")
 MEET_AFTER, ENDS_WITHIN_S = 3, 60
-LAUNCH = SimpleNamespace(attempt=None, id=None, has_tables=False, restarts=0, note_tables=int)
+LAUNCH = Launch(Launcher("the simulator", 0, 1), timeout_s=1)
 
 
 class Scenario:

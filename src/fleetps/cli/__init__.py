@@ -5,7 +5,6 @@ import logging
 import signal
 import sys
 import threading
-from pathlib import Path
 
 import fleetps
 from fleetps.cli import inspection, status
@@ -14,6 +13,7 @@ from fleetps.server.options import MAX_THREADS, Options, parse_bytes
 from fleetps.server.process import Server
 from fleetps.transport.endpoint import Endpoint, parse_endpoints
 from fleetps.util import env
+from fleetps.util.locations import Location, locate
 
 
 def main() -> None:
@@ -55,21 +55,21 @@ def _parser() -> argparse.ArgumentParser:
     flag(
         "--max-memory",
         metavar="SIZE",
-        help="for tables, such as 8G (default: 80%% of the machine's)",
+        help="for tables, such as 8G (default: 80%% of the machine's or the container's)",
     )
     flag(
         "--threads",
         type=int,
         metavar="N",
-        help="how many share the work on its tables (default: 1)",
+        help="how many share the work on its tables (default: a container's CPU quota, or 1)",
     )
     flag(
         "--checkpoint-dir",
-        type=Path,
+        type=_location,
         metavar="DIR",
-        help="the folder under which it may save and load",
+        help="the folder or URL under which it may save and load",
     )
-    flag("--restore", type=Path, metavar="DIR", help="start from this checkpoint")
+    flag("--restore", type=_location, metavar="DIR", help="start from this checkpoint")
     flag(
         "--save-every",
         type=float,
@@ -97,7 +97,7 @@ def _parser() -> argparse.ArgumentParser:
     )
 
     inspect = command("inspect", _inspect, "list what a checkpoint holds")
-    inspect.add_argument("folder", type=Path, metavar="DIR")
+    inspect.add_argument("folder", type=_location, metavar="DIR")
     inspect.add_argument("--verify", action="store_true", help="also check every file's checksum")
 
     command("doctor", _doctor, "show the versions, and check the kernels that can run here")
@@ -108,6 +108,13 @@ def _seconds(text: str) -> float:
     if not 0 < float(text) <= 86_400:
         raise argparse.ArgumentTypeError("give a positive number of seconds, up to a day")
     return float(text)
+
+
+def _location(text: str) -> Location:
+    try:
+        return locate(text)
+    except ConfigurationError as error:  # argparse's own message would show a password.
+        raise argparse.ArgumentTypeError(str(error)) from None
 
 
 def _options(arguments: argparse.Namespace) -> Options:

@@ -1,16 +1,16 @@
 """What `fleetps inspect` prints."""
 
 from collections.abc import Iterator
-from pathlib import Path
 
 from fleetps.formats.checkpoint import CHECKPOINT, Checkpoint
 from fleetps.formats.export import EXPORT, ExportManifest
 from fleetps.formats.folder import MANIFEST, check_files, name_save
 from fleetps.server.checkpoints import folders
+from fleetps.util.locations import Location
 from fleetps.util.text import name_bytes, shown
 
 
-def describe(folder: Path, verify: bool) -> Iterator[str]:
+def describe(folder: Location, verify: bool) -> Iterator[str]:
     for each in _saves_in(folder):
         saved = EXPORT.read(each) if EXPORT.is_in(each) else CHECKPOINT.read(each)
         yield name_save(each, saved)
@@ -23,7 +23,7 @@ def describe(folder: Path, verify: bool) -> Iterator[str]:
         yield f"  {len(saved.files):,} files, {size}; their {checked} are right"
 
 
-def _saves_in(folder: Path) -> list[Path]:
+def _saves_in(folder: Location) -> list[Location]:
     """The folder itself, or else the latest own save of each server under it."""
     if (folder / MANIFEST).exists():
         return [folder]

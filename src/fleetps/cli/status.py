@@ -6,13 +6,9 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 
-from fleetps.errors import FleetError
-from fleetps.protocol import messages as m
+from fleetps.client.status import ask
 from fleetps.server.status import Fields
-from fleetps.transport.context import make_context
 from fleetps.transport.endpoint import Endpoint
-from fleetps.transport.secret import Secret
-from fleetps.transport.zmq_client import WorkerSockets
 from fleetps.util.text import name_bytes, shown
 
 _CLEAR = "\033[H\033[J"
@@ -35,33 +31,6 @@ def run(
                 return int(any("error" in server for server in servers))
             time.sleep(watch_s)
     return 0
-
-
-def ask(endpoints: Sequence[Endpoint], timeout_s: float) -> list[Fields]:
-    secret, deadline = Secret.from_environment(), time.monotonic() + timeout_s
-    with contextlib.ExitStack() as stack:
-        stack.callback((context := make_context()).destroy, 0)
-        each = [WorkerSockets(context, [str(endpoint)], secret) for endpoint in endpoints]
-        for sockets in each:
-            stack.callback(sockets.close, 0)
-            sockets.send(0, sockets.pack(0, m.AskStatus()))
-        return [{"endpoint": s.endpoints[0]} | _answer(s, deadline) for s in each]
-
-
-def _answer(sockets: WorkerSockets, deadline: float) -> Fields:
-    try:
-        while not sockets.ready():
-            if (left_s := deadline - time.monotonic()) <= 0:
-                return {"error": f"it did not answer. {sockets.why_silent(0)}"}
-            sockets.sleep(left_s)
-        answer = sockets.receive(0)
-    except FleetError as error:
-        return {"error": str(error)}
-    if not isinstance(answer, m.Status):
-        return {"error": getattr(getattr(answer, "reply", None), "message", "it gave no status.")}
-    for requests in answer.fields["requests"].values():
-        del requests["buckets"]
-    return answer.fields
 
 
 def _text(servers: list[Fields]) -> str:

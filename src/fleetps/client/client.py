@@ -87,6 +87,7 @@ class Client:
         self.exiting_thread: int | None = None
         self.seq = 0  # That of the last request.
         self.pull_wait_s = self.push_wait_s = 0.0  # All threads' waits for reads, and for pushes.
+        self.advise: Callable[[], str] = str  # It adds to the log of a wait for other workers.
         self._messages = 0
         self._transport, self._worker, self._span = transport, worker, span
         process, shards = (worker, os.urandom(8)), range(placement.shard_count)
@@ -258,9 +259,10 @@ class Client:
         waited_s, longest_s = now - wait.started_at, min(KEEP_ALIVE_INTERVAL_S, wait.timeout_s / 4)
         wait.probe_at = now + min(max(waited_s, _FIRST_PROBE_S), longest_s)
         if now >= wait.log_at:
-            reason = (
-                silent_s < _STALLED_S and quietest.waiting
-            ) or f"{quietest.name} has not answered"
+            if silent_s >= _STALLED_S or not (reason := quietest.waiting):
+                reason = f"{quietest.name} has not answered"
+            elif issubclass(ticket.kind, m.Update | m.Meet):
+                reason += self.advise()
             log.warning("worker %d, after %.0f s: %s", self._worker, waited_s, reason)
             wait.log_at = now + _log_times(ticket)[1]
         return True

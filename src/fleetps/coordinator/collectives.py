@@ -44,6 +44,7 @@ class Barrier(WaitCondition):
             self._membership.members[worker].barriers_passed = self.passed
         requests: dict[int, Meet] = {w: waiting[w].request for w in sorted(waiting)}
         first = min(requests)
+        self._check_in_step(requests)
         for worker, request in requests.items():
             if request.call != requests[first].call:
                 raise FleetError(
@@ -81,6 +82,22 @@ class Barrier(WaitCondition):
     def explain(self, waiting: Waiting, free: Collection[int]) -> tuple[str, Collection[int]]:
         call = next(iter(waiting.values())).request.call
         return f"{call:.200} waits for", self._membership.awaited - waiting.keys()
+
+    def _check_in_step(self, requests: dict[int, Meet]) -> None:
+        """A node that torchrun restarts alone makes the script's first collectives again."""
+        members = ((worker, self._membership.members[worker]) for worker in requests)
+        starts = {
+            m.first_barrier: w for w, m in members if m.attempt and m.first_barrier is not None
+        }
+        if len(starts) > 1 and (
+            call := next((r.call for r in requests.values() if r.combine), None)
+        ):
+            raise FleetError(
+                f"torchrun restarted worker {starts[max(starts)]} but not worker "
+                f"{starts[min(starts)]}, so {call:.200} would combine numbers from different "
+                "points of the script. Let this error end the worker, so that every node restarts. "
+                "With --rdzv-backend c10d they always restart together."
+            )
 
     def _combine(
         self, requests: dict[int, Meet], how: str | None

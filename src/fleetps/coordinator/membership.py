@@ -39,6 +39,7 @@ class Member:
     pinged_at: float = 0.0
     is_outdated: bool = False  # Its process is from before the job began anew.
     barriers_passed: int = 0  # Collectives count too.
+    first_barrier: int | None = None  # So many had been passed when its process joined.
     clock: int = 0  # Its own count of its steps, as of its last push.
     staleness: float = 0.0
     stats: Stats | None = None
@@ -110,11 +111,14 @@ class Membership:
         is_resized = self._resize(worker, join.worker_num, may_evict=attempt is not None)
         begins_anew = self._begins_anew(self.members[worker], attempt)
         before = {index: member.state for index, member in enumerate(self.members)}
+        spares_other_nodes = join.restarts_alone and join.job == self.run
         for member in self.members:
-            member.is_outdated |= begins_anew
+            is_elsewhere = attempt and member.attempt and member.attempt[0] != attempt[0]
+            restarts = begins_anew and not (spares_other_nodes and is_elsewhere)
+            member.is_outdated |= restarts
             # torchrun never carries on without a dead rank, so that rank is on its way back.
             has_died = member.state in (State.FAILED, State.LOST)
-            if (begins_anew and member.state is not State.RUNNING) or (attempt and has_died):
+            if (restarts and member.state is not State.RUNNING) or (attempt and has_died):
                 member.state = State.EXPECTED
         # A worker that was killed comes back to the same run, maybe after the rest has ended.
         was_killed = not attempt and before[worker] in (State.RUNNING, State.LOST)

@@ -1,5 +1,6 @@
 """Slot files as a torch dataset."""
 
+import importlib
 import os
 import random
 from collections.abc import Iterable, Iterator
@@ -19,7 +20,7 @@ MAX_SAMPLES = 1 << 30  # In a batch, and in the shuffle buffer.
 
 
 class SlotDataset(IterableDataset[Batch]):
-    """Reads Paddle's slot files, plain or gzipped, as batches for `SparseEmbeddingBag`.
+    """Reads Paddle's slot files, libsvm or Parquet as batches for `SparseEmbeddingBag`.
 
         slots = [fleetps.DenseSlot("click"), fleetps.SparseSlot("tags")]
         dataset = fleetps.SlotDataset("logs/part-*", slots, format="slot:value", batch_size=512)
@@ -31,10 +32,10 @@ class SlotDataset(IterableDataset[Batch]):
     once. Each of these readers may end on a short batch, and some have more batches than others.
 
     Args:
-        files: Paths or glob patterns, one or many. Every worker must name the same files.
+        files: Paths, URLs or glob patterns, one or many. Every worker must name the same files.
         slots: `DenseSlot`s and `SparseSlot`s. MultiSlot files need them all, in the file's order;
             the other formats skip a slot that is not declared.
-        format: "multislot", "slot:value" or "value:slot".
+        format: "multislot", "slot:value", "value:slot", "libsvm" or "parquet". Text may be gzipped.
         batch_size: Samples in a batch.
         shuffle_buffer: Samples that each reader holds and draws from at random. With any, it also
             takes its files in a random order. 0 keeps the order of the files and their lines.
@@ -55,10 +56,10 @@ class SlotDataset(IterableDataset[Batch]):
         split_over_workers: bool = True,
     ) -> None:
         if format not in FORMATS:
-            raise ConfigurationError(
-                f"format is {format!r}. Use 'multislot', 'slot:value' or 'value:slot'."
-            )
-        self._format, self._slots = format, check_slots(slots)
+            raise ConfigurationError(f"format is {format!r}. Use one of {FORMATS}.")
+        if format == "parquet":
+            importlib.import_module("fleetps.data.parquet")  # It refuses if pyarrow is missing.
+        self._format, self._slots = format, check_slots(slots, format)
         self._batch_size = in_range(batch_size, "batch_size", 1, MAX_SAMPLES)
         self._shuffle_buffer = in_range(shuffle_buffer, "shuffle_buffer", 0, MAX_SAMPLES)
         self._seed = in_range(seed, "seed", -(2**63), 2**64 - 1)

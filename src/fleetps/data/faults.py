@@ -17,7 +17,7 @@ _SIGNATURES = {
     rb"\xfd7zXZ\0": f"is compressed with xz. {_UNPACK}",
     rb"\x28\xb5\x2f\xfd": f"is compressed with zstd. {_UNPACK}",
     rb"\x1f\x8b": f"is gzipped twice. {_UNPACK}",
-    rb"PAR1\x15": f"is a Parquet file. {_UNPACK}",
+    rb"PAR1\x15": "is a Parquet file. Pass format='parquet'.",
     rb"(?s).{257}ustar(\0|  \0)": f"is a tar archive. {_UNPACK}",
 }
 
@@ -27,7 +27,7 @@ def check_head(path: str, head: bytes, format: Format, names: frozenset[bytes]) 
     for signature, problem in _SIGNATURES.items():
         if re.match(signature, head):
             raise FleetError(f"{path} {problem}")
-    if format == "multislot":
+    if format in ("multislot", "libsvm"):
         return
     # Undeclared slots are skipped, so a file read the wrong way round would give empty samples.
     pairs = [token.partition(b":") for token in head.split() if b":" in token]
@@ -76,6 +76,18 @@ def _explain(reason: str, token: str, count: int, format: Format, slot: Slot) ->
             )
         case "number":
             return f"{token} is not a finite float32", "Write a number such as 0.5 or -1e-3."
+        case "weight":
+            return (
+                f"a feature has the value {token}, which this slot would drop",
+                "Declare it with weighted=True, or as a DenseSlot.",
+            )
+        case "label":
+            return f"{token} is not a label", "Start each line with one, or pass another format=."
+        case "width" if count == 0 and format != "multislot":
+            return (
+                f"it has 0 values, but its width is {width_of(slot)}",
+                "Mend the line, its name or format=, or give the DenseSlot a default=.",
+            )
         case "width":
             return (
                 f"it has {count} value{'s' * (count != 1)}, but its width is {width_of(slot)}",
@@ -91,6 +103,8 @@ def _explain(reason: str, token: str, count: int, format: Format, slot: Slot) ->
             return f"{token} follows this slot, the last that is declared", order
         case _:
             expected = "a number" if format == "multislot" else f"one {format} pair"
+            if format == "libsvm":
+                expected = "index:value or field:index:value"
             return f"{token} is not {expected}", "Separate tokens by spaces or tabs alone."
 
 
@@ -106,6 +120,9 @@ def _deeper_cause(reason: str, line: bytes, number: int, format: Format) -> str 
     if line.startswith(b"#"):
         return "This looks like a comment, and slot files have none. Remove it."
     tokens = line.split()
+    has_bare_label = len(tokens) > 1 and b":" not in tokens[0] and b":" in tokens[1]
+    if format != "libsvm" and has_bare_label and re.fullmatch(rb"[-+.,\deE]+", tokens[0]):
+        return "The line starts with a bare label. Pass format='libsvm'."
     if format == "multislot" and all(token.count(b":") == 1 for token in tokens):
         return "The line is made of pairs. Pass format='slot:value' or 'value:slot'."
     if format != "multislot" and len(tokens) > 1 and re.fullmatch(rb"[-+.\deE\s]+", line):

@@ -9,13 +9,15 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from fleetps.errors import ConfigurationError
+from fleetps.util.locations import locate
+from fleetps.util.urls import Url
 
 Path = str | os.PathLike[str]
 _SNAP = 8  # A cut moves to a file's edge that is within one part in this many of a reader's share.
 
 
 class File(NamedTuple):
-    path: str
+    path: str  # It is absolute, or a URL.
     size: int
 
 
@@ -34,15 +36,37 @@ def find_files(files: Path | Iterable[Path]) -> tuple[File, ...]:
     for entry in [files] if is_one else files:  # type: ignore[union-attr]
         if not isinstance(entry, str | os.PathLike):
             raise ConfigurationError(f"files holds {entry!r}. Pass paths or glob patterns.")
-        name = os.path.expanduser(entry)
-        paths = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
-        if not paths:
-            raise ConfigurationError(f"no file matches {name!r} from {os.getcwd()}. Mend the path.")
-        for path in map(os.path.abspath, paths):
-            if path in found:
-                raise ConfigurationError(f"files names {path} twice. List each file once.")
-            found[path] = _measure(path)
+        where = locate(entry)
+        for file in _in_store(where) if isinstance(where, Url) else _on_disk(str(where)):
+            if found.setdefault(file.path, file) is not file:
+                raise ConfigurationError(f"files names {file.path} twice. List each file once.")
     return tuple(found.values())
+
+
+def _on_disk(name: str) -> list[File]:
+    paths = [name] if os.path.exists(name) else sorted(glob.glob(name, recursive=True))
+    if not paths:
+        raise ConfigurationError(f"no file matches {name!r} from {os.getcwd()}. Mend the path.")
+    return [_measure(os.path.abspath(path)) for path in paths]
+
+
+def _in_store(url: Url) -> list[File]:
+    try:
+        sizes = {url: url.stat().st_size} if url.is_file() else url.matches()
+    except OSError as error:
+        raise ConfigurationError(f"{url}: {error.strerror}. Mend that.") from None
+    if not sizes:
+        raise ConfigurationError(f"no file matches {url}. Mend the URL.")
+    files = []
+    for each, size in sizes.items():
+        if size is None:
+            raise _folder_error(each.text)
+        files.append(File(each.text, size))
+    return files
+
+
+def _folder_error(path: str) -> ConfigurationError:
+    return ConfigurationError(f"{path} is a folder. Name its files, as in '{path}/part-*'.")
 
 
 def _measure(path: str) -> File:
@@ -51,7 +75,7 @@ def _measure(path: str) -> File:
     except OSError as error:
         raise ConfigurationError(f"{path}: {error.strerror}. Mend it or leave it out.") from None
     if stat.S_ISDIR(status.st_mode):
-        raise ConfigurationError(f"{path} is a folder. Name its files, as in '{path}/part-*'.")
+        raise _folder_error(path)
     if not stat.S_ISREG(status.st_mode):
         raise ConfigurationError(
             f"{path} is a pipe or a device, which readers cannot share. Write it to a file."

@@ -1,9 +1,10 @@
-"""Feeds pieces of files to the native parser."""
+"""Feeds pieces of files to the native batcher."""
 
 import gzip
 import io
 import logging
 import os
+import random
 import reprlib
 import zlib
 from collections.abc import Iterator
@@ -11,9 +12,10 @@ from collections.abc import Iterator
 from fleetps import _native
 from fleetps._native import LINE_TICKETS, MAX_LINE_BYTES
 from fleetps.data import faults
-from fleetps.data.files import Piece
-from fleetps.data.slots import FORMATS, Batch, Collator, Format, Slot, width_of
+from fleetps.data.files import File, Piece
+from fleetps.data.slots import FORMATS, Batch, Collator, Format, Slot, native_specs
 from fleetps.errors import FleetError
+from fleetps.util.locations import locate
 
 log = logging.getLogger(__name__)
 
@@ -30,15 +32,21 @@ class Reader:
     ) -> None:
         self._slots, self._format, self._collator = slots, format, Collator(slots)
         self._names = frozenset(slot.name.encode() for slot in slots)
-        specs = [(slot.name, width_of(slot)) for slot in slots]
-        self._batcher = _native.SlotBatcher(FORMATS.index(format), specs, batch_size, buffer, seed)
+        text_format, specs = (
+            0 if format == "parquet" else FORMATS.index(format),
+            native_specs(slots),
+        )
+        self._batcher = _native.SlotBatcher(text_format, specs, batch_size, buffer, seed)
+        self._shuffle = random.Random(seed) if buffer else None
 
     def batches(self, pieces: list[Piece], *, warns: bool) -> Iterator[Batch]:
         for piece in pieces:
             path = piece.file.path
             try:
-                with open(path, "rb") as file:
-                    yield from self._read(file, piece)
+                with locate(path).open("rb") as file:
+                    _check_size(file, piece.file)
+                    read = self._read_parquet if self._format == "parquet" else self._read_text
+                    yield from read(file, piece)
             except EOFError:
                 raise FleetError(
                     f"{path} is a gzip file that is cut short. Copy or write it again."
@@ -53,7 +61,7 @@ class Reader:
                 ) from error
         while self._batcher.drain():
             yield self._collator.take(self._batcher)
-        if warns and self._format != "multislot":
+        if warns and self._format not in ("multislot", "parquet"):
             self._warn_of_absent_slots()
 
     def _warn_of_absent_slots(self) -> None:
@@ -64,13 +72,15 @@ class Reader:
                 "and format= against the files.", reprlib.repr(absent), self._collator.samples,
             )  # fmt: skip
 
-    def _read(self, file: io.BufferedReader, piece: Piece) -> Iterator[Batch]:
+    def _read_parquet(self, file: io.BufferedReader, piece: Piece) -> Iterator[Batch]:
+        from fleetps.data import parquet  # pyarrow is an extra.
+
+        for _ in parquet.load_each(self._batcher, file, piece, self._slots, self._shuffle):
+            while self._batcher.fill():
+                yield self._collator.take(self._batcher)
+
+    def _read_text(self, file: io.BufferedReader, piece: Piece) -> Iterator[Batch]:
         (path, size), start, end = piece
-        if (now := os.fstat(file.fileno()).st_size) != size:
-            raise FleetError(
-                f"{path} had {size} bytes when the dataset was made, and has {now}, so readers "
-                "would miss or repeat lines. Make the dataset once its files are complete."
-            )
         is_gzip = file.peek(2).startswith(_GZIP_MAGIC)
         stream = gzip.GzipFile(fileobj=file) if is_gzip else file
         faults.check_head(path, stream.read(_HEAD_BYTES), self._format, self._names)
@@ -89,6 +99,15 @@ class Reader:
             if outcome:
                 skipped = _count_lines(file, first)
                 raise faults.bad_line(path, skipped, outcome, self._format, self._slots)
+
+
+def _check_size(file: io.BufferedReader, measured: File) -> None:
+    if (now := file.seek(0, os.SEEK_END)) != measured.size:
+        raise FleetError(
+            f"{measured.path} had {measured.size} bytes when the dataset was made, and has {now}, "
+            "so readers would miss or repeat lines. Make the dataset once its files are complete."
+        )
+    file.seek(0)
 
 
 def _seek_line(file: io.BufferedReader, start: int) -> int:

@@ -3,7 +3,8 @@
 import re
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
+from numbers import Real
 from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
@@ -14,10 +15,11 @@ from fleetps import _native
 from fleetps.errors import ConfigurationError
 from fleetps.util.env import in_range
 
-Format = Literal["multislot", "slot:value", "value:slot"]
-FORMATS: tuple[Format, ...] = get_args(Format)  # In the order of the native `SlotFormat`.
+Format = Literal["multislot", "slot:value", "value:slot", "libsvm", "parquet"]
+FORMATS: tuple[Format, ...] = get_args(Format)  # Text formats are in `SlotFormat`'s order.
 MAX_SLOTS = 1 << 16
 MAX_DENSE_VALUES = 1 << 20  # Of one sample, over all its dense slots.
+_MAX_FLOAT32 = float(np.finfo(np.float32).max)
 
 
 @dataclass(frozen=True)
@@ -25,9 +27,13 @@ class SparseSlot:
     """A slot of 64-bit ids: any number in a sample, or none. A batch holds it as `Bags`.
 
     fleetps.SparseSlot("tags")
+
+    A `weighted` slot of a libsvm file keeps each id's value, and a batch holds `WeightedBags`.
     """
 
     name: str
+    _: KW_ONLY
+    weighted: bool = False
 
     def __post_init__(self) -> None:
         _check_name(self.name)
@@ -38,14 +44,23 @@ class DenseSlot:
     """A slot of exactly `width` finite numbers. A batch holds it as float32 `[samples, width]`.
 
     fleetps.DenseSlot("click"), fleetps.DenseSlot("counters", 13)
+
+    A sample that lacks the slot is an error, or gets `default` for each of its numbers.
     """
 
     name: str
     width: int = 1
+    _: KW_ONLY
+    default: float | None = None
 
     def __post_init__(self) -> None:
         _check_name(self.name)
         in_range(self.width, f"the width of slot {self.name!r}", 1, MAX_DENSE_VALUES)
+        is_number = isinstance(self.default, Real) and abs(self.default) <= _MAX_FLOAT32
+        if not (is_number or self.default is None):
+            raise ConfigurationError(
+                f"the default of slot {self.name!r} is {self.default!r}. Give one finite float32."
+            )
 
 
 class Bags(NamedTuple):
@@ -56,6 +71,14 @@ class Bags(NamedTuple):
 
     ids: Tensor  # Every sample's, end to end. int64, with the bits of the file's uint64.
     offsets: Tensor  # Where each sample's ids start.
+
+
+class WeightedBags(NamedTuple):
+    """The same with the bag's `per_sample_weights`, in float32."""
+
+    ids: Tensor
+    offsets: Tensor
+    weights: Tensor
 
 
 Slot = SparseSlot | DenseSlot
@@ -70,7 +93,7 @@ def _check_name(name: object) -> None:
         )
 
 
-def check_slots(slots: Iterable[Slot]) -> tuple[Slot, ...]:
+def check_slots(slots: Iterable[Slot], format: Format) -> tuple[Slot, ...]:
     example = "List them, as in [fleetps.DenseSlot('click'), fleetps.SparseSlot('user')]."
     if not isinstance(slots, Iterable) or isinstance(slots, set | frozenset):
         raise ConfigurationError(f"slots is a {type(slots).__name__}. {example}")
@@ -87,7 +110,29 @@ def check_slots(slots: Iterable[Slot]) -> tuple[Slot, ...]:
         raise ConfigurationError(
             f"the dense slots' widths add up to {values}. Declare at most {MAX_DENSE_VALUES}."
         )
+    if format != "libsvm" and (weighted := _weighted(slots)):
+        raise ConfigurationError(
+            f"slot {weighted[0]!r} is weighted, but only libsvm has weights. Leave that out."
+        )
+    if format == "libsvm" and slots[0].name == "*":
+        raise ConfigurationError(
+            "the first slot takes a libsvm line's label, but it is '*'. Declare "
+            "fleetps.DenseSlot('label') before it."
+        )
     return slots
+
+
+def _weighted(slots: tuple[Slot, ...]) -> list[str]:
+    return [slot.name for slot in slots if isinstance(slot, SparseSlot) and slot.weighted]
+
+
+def native_specs(slots: tuple[Slot, ...]) -> "list[_native.SlotSpec]":
+    """A slot's weights are one more sparse slot at the end, with a name that no file can have."""
+    places = {name: len(slots) + number for number, name in enumerate(_weighted(slots))}
+    return [
+        (slot.name, width_of(slot), getattr(slot, "default", None), places.get(slot.name, -1))
+        for slot in slots
+    ] + [(f"{name} weights", 0, None, -1) for name in places]
 
 
 def width_of(slot: Slot) -> int:
@@ -106,6 +151,7 @@ class Collator:
         self._in_order: Batch = dict.fromkeys(slot.name for slot in slots)
         self._sparse = [slot.name for slot in slots if isinstance(slot, SparseSlot)]
         self._dense = {slot.name: slot.width for slot in slots if isinstance(slot, DenseSlot)}
+        self._weighted = _weighted(slots)
         self.samples, self._id_counts = 0, np.zeros(len(self._sparse), np.int64)
 
     def empty_slots(self) -> list[str]:
@@ -115,11 +161,13 @@ class Collator:
     def take(self, batcher: _native.SlotBatcher) -> Batch:
         rows, integers, sizes, numbers = batcher.take()
         self.samples += rows
-        self._id_counts += sizes
-        batch, count = self._in_order.copy(), len(self._sparse)
+        self._id_counts += sizes[: len(self._sparse)]
+        batch, count = self._in_order.copy(), len(sizes)
         if self._sparse:
             parts = torch.from_numpy(integers).split_with_sizes([rows] * count + sizes.tolist())
-            batch.update(zip(self._sparse, map(Bags, parts[count:], parts[:count]), strict=True))
+            batch.update(zip(self._sparse, map(Bags, parts[count:], parts[:count]), strict=False))
+            for name, bits in zip(self._weighted, parts[count + len(self._sparse) :], strict=True):
+                batch[name] = WeightedBags(*batch[name], bits.view(torch.float64).float())
         dense, start = torch.from_numpy(numbers), 0
         for name, width in self._dense.items():
             batch[name] = dense.as_strided((rows, width), (width, 1), start)

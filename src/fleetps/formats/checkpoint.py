@@ -4,7 +4,6 @@ The format calls a shard a "server", and counts loads as the "era".
 """
 
 import zlib
-from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -23,6 +22,7 @@ from fleetps.protocol.specs import (
     TableSpec,
     dense_sizes,
 )
+from fleetps.util.locations import Location, write_durably
 
 Tensors = dict[str, Numbers]
 PieceKind = Literal["dense", "rows", "waiting", "worker"]
@@ -118,14 +118,14 @@ def piece_file(
     )
 
 
-def write_piece(data: Path, file: PieceFile, content: Tensors | memoryview) -> PieceFile:
+def write_piece(data: Location, file: PieceFile, content: Tensors | memoryview) -> PieceFile:
     encoded = safetensors.numpy.save(content) if isinstance(content, dict) else content
-    folder.write_durably(data / file.name, encoded)
+    write_durably(data / file.name, encoded)
     file.bytes, file.crc32 = len(encoded), zlib.crc32(encoded)
     return file
 
 
-def read_piece(data: Path, file: PieceFile, dim: int) -> Tensors:
+def read_piece(data: Location, file: PieceFile, dim: int) -> Tensors:
     """Checks a piece so far that loading it cannot fail. `dim` is the width of its rows."""
     path, count = data / file.name, file.count
     try:
@@ -148,7 +148,7 @@ def read_piece(data: Path, file: PieceFile, dim: int) -> Tensors:
     return tensors
 
 
-def read_worker_state(root: Path, saved: Checkpoint) -> dict[str, Numbers]:
+def read_worker_state(root: Location, saved: Checkpoint) -> dict[str, Numbers]:
     data = folder.data_folder(root, saved.id)
     files = (file for file in saved.files if file.kind == "worker")
     return {file.table: np.frombuffer(folder.read_file(data, file), np.uint8) for file in files}

@@ -1,26 +1,28 @@
 """A folder of files under a JSON manifest, which a save replaces wholly or not at all.
 
-Each save writes a new folder of data, and then renames its manifest over the last one.
+Each save writes a new folder of data, and then replaces the last manifest in one step: by a rename
+in a file system, and by one write in an object store.
 """
 
 import contextlib
 import json
 import os
 import re
-import shutil
 import threading
 import time
 import zlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Generic, TypeVar
+from typing import Annotated, Any, Generic, TypeVar, cast
 
 import msgspec
 from msgspec import Meta, Struct
 
-from fleetps.errors import CheckpointError
+from fleetps.errors import CheckpointError, FleetError
 from fleetps.protocol.specs import Count
+from fleetps.util.locations import Location, remove_tree, sync, write_durably
+from fleetps.util.urls import Url
 
 MANIFEST = "manifest.json"
 MAX_MANIFEST_BYTES = 256 << 20
@@ -29,6 +31,8 @@ _ID = re.compile(r"[0-9a-f]{16}")
 _BLOCK_BYTES = 1 << 20
 _WRITERS = {"fleetps checkpoint": "save_persistables", "fleetps model": "save_inference_model"}
 _in_folder = threading.RLock()  # A save that is given up tidies, while its commit may still run.
+# A store may carry out a write whose reply was lost, so the data of these saves must stay.
+_may_be_committed: set[str] = set()
 
 
 class File(Struct, kw_only=True):
@@ -50,6 +54,7 @@ class Manifest(Struct, kw_only=True):
 
 
 _Manifest = TypeVar("_Manifest", bound=Manifest)
+_Location = TypeVar("_Location", bound=Location)
 
 
 @dataclass(frozen=True)
@@ -58,14 +63,20 @@ class Format(Generic[_Manifest]):
     version: int
     kind: type[_Manifest]
 
-    def is_in(self, folder: Path) -> bool:
+    def is_in(self, folder: Location) -> bool:
         """Whether the folder's manifest names this format. It may be damaged all the same."""
         with contextlib.suppress(OSError, ValueError, RecursionError):
             if (path := folder / MANIFEST).stat().st_size <= MAX_MANIFEST_BYTES:
                 return _format_of(json.loads(path.read_bytes())) == self.name
         return False
 
-    def read(self, folder: Path) -> _Manifest:
+    def read(self, folder: Location) -> _Manifest:
+        try:
+            return self._read(folder)
+        except OSError as error:
+            raise os_error(error) from None
+
+    def _read(self, folder: Location) -> _Manifest:
         if not (path := folder / MANIFEST).is_file():
             cause = "has nothing saved in it" if folder.is_dir() else "is not a folder"
             raise CheckpointError(
@@ -79,7 +90,7 @@ class Format(Generic[_Manifest]):
             )
         return self.decode(path.read_bytes(), path)
 
-    def decode(self, data: bytes, path: Path) -> _Manifest:
+    def decode(self, data: bytes, path: Location) -> _Manifest:
         try:
             fields = json.loads(data)
             self._require_own(fields, path)
@@ -102,46 +113,49 @@ class Format(Generic[_Manifest]):
         whole = {"format": self.name, "version": self.version} | msgspec.to_builtins(manifest)
         return json.dumps(whole | {"checksum": _checksum(whole)}, indent=1).encode()
 
-    def prepare(self, folder: Path, save_id: str) -> None:
+    def prepare(self, folder: Location, save_id: str) -> None:
         """Makes the folder for the data, after clearing away those of saves that crashed."""
         with _in_folder:
             folder.mkdir(parents=True, exist_ok=True)
-            try:
-                manifest = json.loads((folder / MANIFEST).read_bytes())
-            except (FileNotFoundError, ValueError, RecursionError):
-                pass  # A damaged one may be replaced.
-            else:
-                self._require_own(manifest, folder / MANIFEST)
+            self._require_replaceable(folder)
             self.tidy(folder)
             data_folder(folder, save_id).mkdir()
 
-    def commit(self, folder: Path, manifest: _Manifest) -> None:
-        """Until the rename, the folder holds the last save; after it, this one."""
+    def commit(self, folder: Location, manifest: _Manifest) -> None:
+        """Until the manifest is replaced, the folder holds the last save; after it, this one."""
         data, encoded = data_folder(folder, manifest.id), self.encode(manifest)
         self.decode(encoded, data / MANIFEST)  # Never replace a good one with a bad one.
         with _in_folder:
-            write_durably(data / MANIFEST, encoded)
-            for changed in (data, folder):
-                sync(changed)
-            (data / MANIFEST).replace(folder / MANIFEST)
-            sync(folder)
-            with contextlib.suppress(PermissionError):  # This user may not be allowed to open it.
-                sync(folder.parent)
+            self._require_replaceable(folder)
+            if isinstance(folder, Url):
+                _may_be_committed.add(manifest.id)
+                write_durably(folder / MANIFEST, encoded)
+                _may_be_committed.remove(manifest.id)
+            else:
+                _rename_manifest_in(folder, data_folder(folder, manifest.id), encoded)
             self.tidy(folder)
 
-    def tidy(self, folder: Path) -> None:
+    def tidy(self, folder: Location) -> None:
         """Removes the data that the manifest does not list. Under a damaged one, all stays."""
-        with _in_folder:
-            try:
-                kept = self.read(folder).id if (folder / MANIFEST).exists() else None
-            except CheckpointError:
-                return
-            for data in folder.glob("shards-*"):
-                save_id = data.name.removeprefix("shards-")
-                if save_id != kept and _ID.fullmatch(save_id):
-                    shutil.rmtree(data, ignore_errors=True)
+        with _in_folder, contextlib.suppress(FleetError, OSError):
+            kept = self.read(folder).id if (folder / MANIFEST).exists() else None
+            for save_id in _saves_in(folder) - {kept} - _may_be_committed:
+                remove_tree(data_folder(folder, save_id))
 
-    def _require_own(self, manifest: object, path: Path) -> None:
+    def _require_replaceable(self, folder: Location) -> None:
+        """A manifest that is not JSON counts as a damaged one of ours only beside our data."""
+        if not (path := folder / MANIFEST).exists():
+            return
+        manifest: object = None
+        try:
+            if path.stat().st_size <= MAX_MANIFEST_BYTES:
+                manifest = json.loads(path.read_bytes())
+        except (ValueError, RecursionError):
+            if _saves_in(folder):
+                return
+        self._require_own(manifest, path)
+
+    def _require_own(self, manifest: object, path: Location) -> None:
         if (name := _format_of(manifest)) == self.name:
             return
         cause = "is not from fleetps"
@@ -154,36 +168,18 @@ def new_id() -> str:
     return os.urandom(8).hex()
 
 
-def data_folder(folder: Path, save_id: str) -> Path:
+def data_folder(folder: _Location, save_id: str) -> _Location:
     if not _ID.fullmatch(save_id):
         raise ValueError(f"{save_id!r:.40} is no save's id")
-    return folder / f"shards-{save_id}"
+    return cast(_Location, folder / f"shards-{save_id}")
 
 
-def name_save(folder: Path, manifest: Manifest) -> str:
+def name_save(folder: Location, manifest: Manifest) -> str:
     at = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.saved_at))
     return f"{folder}, saved at {at}"
 
 
-def write_durably(path: Path, data: bytes | memoryview) -> None:
-    try:
-        with path.open("xb") as file:
-            file.write(data)
-            file.flush()
-            os.fsync(file.fileno())
-    except OSError as error:  # A failed write does not name its file.
-        raise OSError(error.errno, error.strerror, str(path)) from None
-
-
-def sync(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def crc32_of(path: Path) -> int:
+def crc32_of(path: Location) -> int:
     crc = 0
     with path.open("rb") as file:
         while block := file.read(_BLOCK_BYTES):
@@ -191,29 +187,33 @@ def crc32_of(path: Path) -> int:
     return crc
 
 
-def check_file(data: Path, entry: File, reads_it: bool) -> None:
-    if not (path := data / entry.name).is_file():
-        raise damaged(path, "is missing")
+def check_file(
+    data: Location, entry: File, reads_it: bool, shown_as: Location | None = None
+) -> None:
+    """An error names the file in `shown_as`, if that is where `data` was copied from."""
+    path, shown = data / entry.name, (shown_as or data) / entry.name
+    if not path.is_file():
+        raise damaged(shown, "is missing")
     if (size := path.stat().st_size) != entry.bytes:
-        raise damaged(path, f"has {size:,} bytes, where {entry.bytes:,} were saved")
+        raise damaged(shown, f"has {size:,} bytes, where {entry.bytes:,} were saved")
     if reads_it:
-        _compare(path, crc32_of(path), entry)
+        _compare(shown, crc32_of(path), entry)
 
 
-def check_files(folder: Path, save_id: str, files: Iterable[File], reads_them: bool) -> None:
+def check_files(folder: Location, save_id: str, files: Iterable[File], reads_them: bool) -> None:
     """Checks the files' sizes, and with `reads_them` their checksums."""
     for entry in files:
         check_file(data_folder(folder, save_id), entry, reads_them)
 
 
-def read_file(data: Path, entry: File) -> bytes:
+def read_file(data: Location, entry: File) -> bytes:
     check_file(data, entry, reads_it=False)
     content: bytes = (data / entry.name).read_bytes()
     _compare(data / entry.name, zlib.crc32(content), entry)
     return content
 
 
-def damaged(path: Path, cause: str) -> CheckpointError:
+def damaged(path: Location, cause: str) -> CheckpointError:
     return CheckpointError(f"{path} {cause}. Use another copy of its folder, or an older one.")
 
 
@@ -225,12 +225,28 @@ def os_error(error: OSError) -> CheckpointError:
     )
 
 
+def _rename_manifest_in(folder: Path, data: Path, encoded: bytes) -> None:
+    write_durably(data / MANIFEST, encoded)
+    for changed in (data, folder):
+        sync(changed)
+    (data / MANIFEST).replace(folder / MANIFEST)
+    sync(folder)
+    with contextlib.suppress(PermissionError):  # This user may not be allowed to open it.
+        sync(folder.parent)
+
+
+def _saves_in(folder: Location) -> set[str]:
+    """The ids of its data folders."""
+    names = (data.name.removeprefix("shards-") for data in folder.glob("shards-*"))
+    return set(filter(_ID.fullmatch, names))
+
+
 def _format_of(manifest: object) -> str:
     name = manifest.get("format") if isinstance(manifest, dict) else None
     return name if isinstance(name, str) else ""
 
 
-def _compare(path: Path, crc32: int, entry: File) -> None:
+def _compare(path: Location, crc32: int, entry: File) -> None:
     if crc32 != entry.crc32:
         raise damaged(path, "was altered: its checksum does not match")
 

@@ -8,8 +8,10 @@ from typing import Any
 
 from fleetps.client.client import KEEP_ALIVE_INTERVAL_S, Client
 from fleetps.coordinator.membership import State
-from fleetps.launch import torchrun
+from fleetps.launch import linger
+from fleetps.launch.launchers import find_launcher, has_process_group
 from fleetps.launch.ranks import Rank
+from fleetps.launch.start import Launch
 from fleetps.protocol.placement import Placement
 from fleetps.server.node import Node
 from fleetps.server.options import Options
@@ -26,16 +28,20 @@ class Connection:
     def __init__(self, rank: Rank, timeout_s: float) -> None:
         self._context, self._closing = make_context(), threading.Event()
         self._embedded: list[threading.Thread] = []
-        self.launch = torchrun.Launch(rank.index, rank.worker_num, timeout_s)
-        if not isinstance(rank.servers, int):
+        launcher = find_launcher()
+        self.launch = Launch(launcher, timeout_s)
+        if isinstance(rank.servers, tuple):
             endpoints, secret = list(map(str, rank.servers)), Secret.from_environment()
-        elif torchrun.is_launcher():
-            found, secret = self.launch.find_servers(rank.servers)
-            endpoints = list(map(str, found))
+            self.launch.join_standalone()
+        elif launcher.is_alone:
+            endpoints, secret = self._embed(rank.servers or 1), Secret()
+            self.launch.is_embedded = True
         else:
-            endpoints, secret = self._embed(rank.servers), Secret()
+            endpoints, secret = self.launch.find_servers(rank.servers)
+        self._secret = secret
         sockets = WorkerSockets(self._context, endpoints, secret)
         self.client = Client(sockets, Placement.one_shard_each(len(endpoints)), rank.index, span)
+        self.client.advise = _advise
         log.info("worker %d has the servers %s", rank.index, " ".join(endpoints))
         _start("fleetps-client", self._keep_alive)
 
@@ -45,6 +51,11 @@ class Connection:
         for thread in self._embedded:
             thread.join(timeout_s)
         self._context.destroy()
+
+    def linger_at_exit(self, timeout_s: float) -> None:
+        if self.launch.is_needed:
+            may_restart = self.launch.attempt is not None
+            linger.at_exit(self.client.endpoints[0], self._secret, timeout_s, may_restart)
 
     def _embed(self, count: int) -> list[str]:
         """Starts the servers of a script that runs alone, as threads that open no port."""
@@ -62,6 +73,15 @@ class Connection:
     def _keep_alive(self) -> None:
         while not self._closing.wait(KEEP_ALIVE_INTERVAL_S):
             self.client.keep_alive()
+
+
+def _advise() -> str:
+    """fleetps cannot see that a worker waits in torch's barrier, so it would wait for its step."""
+    advice = (
+        ". A worker that waits in a torch.distributed call never comes, so call "
+        "fleet.barrier_worker() on every worker before such a call."
+    )
+    return advice if has_process_group() else ""
 
 
 def _start(name: str, run: Callable[..., None], *arguments: Any) -> threading.Thread:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from fleetps.errors import ConfigurationError
-from fleetps.launch import torchrun
+from fleetps.launch.launchers import find_launcher
 from fleetps.protocol.limits import MAX_SERVERS, MAX_WORKERS
 from fleetps.transport.endpoint import Endpoint, parse_endpoints
 from fleetps.util import env
@@ -25,7 +25,8 @@ class Rank:
     role: Role
     index: int  # Among the processes of its role.
     worker_num: int
-    servers: tuple[Endpoint, ...] | int  # Where they are, or how many the job starts for itself.
+    # Where they are, or how many the job starts for itself. None starts one on each node.
+    servers: tuple[Endpoint, ...] | int | None
 
     @property
     def is_worker(self) -> bool:
@@ -38,6 +39,8 @@ class Rank:
 
     @property
     def server_num(self) -> int:
+        if self.servers is None:
+            return min(find_launcher().nodes, MAX_SERVERS)
         return self.servers if isinstance(self.servers, int) else len(self.servers)
 
 
@@ -119,7 +122,7 @@ def refuse_collective(is_collective: bool) -> None:
 
 
 def find_rank(role_maker: RoleMaker | None, servers: int | str | Iterable[str] | None) -> Rank:
-    """Arguments come first, then Paddle's variables, then fleetps's and torchrun's."""
+    """Arguments come first, then Paddle's variables, then fleetps's and the launcher's."""
     if role_maker is not None and not isinstance(role_maker, RoleMaker):
         raise ConfigurationError(
             f"role_maker is a {type(role_maker).__name__}. Pass a fleet.PaddleCloudRoleMaker, a "
@@ -137,9 +140,8 @@ def find_rank(role_maker: RoleMaker | None, servers: int | str | Iterable[str] |
 
 
 def _from_launcher(servers: int | str | Iterable[str] | None) -> Rank:
-    worker_num = env.number("WORLD_SIZE", 1, MAX_WORKERS, default=1)
-    rank = env.number("RANK", 0, worker_num - 1, default=0 if worker_num == 1 else None)
-    found: tuple[Endpoint, ...] | int
+    launcher = find_launcher()
+    found: tuple[Endpoint, ...] | int | None
     if isinstance(servers, Iterable):
         found = parse_endpoints(servers, "servers")
     elif servers is not None:
@@ -147,15 +149,8 @@ def _from_launcher(servers: int | str | Iterable[str] | None) -> Rank:
     elif listed := env.text("FLEETPS_ENDPOINTS"):
         found = parse_endpoints(listed, "FLEETPS_ENDPOINTS")
     else:
-        nodes = torchrun.node_num() if torchrun.is_launcher() else 1
-        found = env.number("FLEETPS_SERVERS", 1, MAX_SERVERS, min(nodes, MAX_SERVERS))
-    if isinstance(found, int) and worker_num > 1 and not torchrun.is_launcher():
-        raise ConfigurationError(
-            f"WORLD_SIZE is {worker_num}, but torchrun did not start this process, so the workers "
-            "cannot find common servers. Use torchrun, or run `fleetps serve` and set "
-            "FLEETPS_ENDPOINTS."
-        )
-    return Rank(Role.WORKER, rank, worker_num, found)
+        found = env.number("FLEETPS_SERVERS", 1, MAX_SERVERS, default=0) or None
+    return Rank(Role.WORKER, launcher.rank, launcher.size, found)
 
 
 def _from_paddle_variables() -> Rank:

@@ -4,6 +4,7 @@ import contextlib
 import logging
 import os
 from collections.abc import Iterator
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -19,19 +20,19 @@ from fleetps.training import discovery, named_tables, worker_state
 from fleetps.training.job import Job
 from fleetps.training.worker import counts_of
 from fleetps.util import signals
+from fleetps.util.locations import PathOrUrl, locate
 
 log = logging.getLogger(__name__)
-
-Path = str | os.PathLike[str]
 
 # The cut waits at least this long for a worker, so that a frozen one is given up first.
 _MIN_CUT_TIMEOUT_S = 2 * HEARTBEAT_TIMEOUT_MS / 1000
 
 
-def save(job: Job | None, dirname: Path) -> None:
+def save(job: Job | None, dirname: PathOrUrl) -> None:
     where = _folder(dirname)
     if job is None:
         return
+    job.check_training()
     job.has_trained = True
     if job.rank.index != 0:
         job.skipped_save = where.path, job.client.seq
@@ -50,7 +51,7 @@ def save(job: Job | None, dirname: Path) -> None:
     log.info("saved a checkpoint to %s", dirname)
 
 
-def load(job: Job | None, dirname: Path, strict: bool) -> Unmatched:
+def load(job: Job | None, dirname: PathOrUrl, strict: bool) -> Unmatched:
     where = _folder(dirname)
     if job is None:
         return Unmatched([], [], [])
@@ -79,6 +80,8 @@ def load(job: Job | None, dirname: Path, strict: bool) -> Unmatched:
                 release.has_loaded, loads = True, counts_of(loading).loads
                 release.worker_state = worker_state.dump(job.plans) if found else None
                 log.info("loaded the checkpoint %s", saved.folder)
+                if (loss := job.connection.launch.loss) and not job.adopted_loads:
+                    log.warning("%s. It goes back to the checkpoint %s.", loss, saved.folder)
         if saved.is_loaded:
             job.adopt_load(job.read_worker_state(router), None)
             if saved.has_moved_on:
@@ -142,13 +145,16 @@ def _parameters(job: Job) -> list[ParameterSpec]:
     ]
 
 
-def _folder(dirname: Path) -> m.Folder:
+def _folder(dirname: PathOrUrl) -> m.Folder:
     if not isinstance(dirname, str | os.PathLike):
         raise TypeError(
             f"a checkpoint's folder is a {type(dirname).__name__}. Pass its path alone: Paddle's "
             "executor and program are left out."
         )
-    return m.Folder(os.fsdecode(dirname), os.getcwd())
+    name, location = os.fsdecode(dirname), locate(dirname)
+    # A relative path stays as it was written, since "./~" must not become "~".
+    is_relative = isinstance(location, Path) and not location.is_absolute()
+    return m.Folder(name if is_relative else str(location), os.getcwd())
 
 
 def _hold_at_a_cut(router: Router, is_load: bool) -> None:

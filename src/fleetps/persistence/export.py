@@ -3,7 +3,6 @@
 import logging
 import time
 from collections.abc import Iterator
-from pathlib import Path
 
 from torch import Tensor, nn
 
@@ -17,15 +16,17 @@ from fleetps.serving.keys import weights_of
 from fleetps.training import discovery
 from fleetps.training.job import Job
 from fleetps.util import signals, tensor_files
+from fleetps.util.locations import Location, staged
 
 log = logging.getLogger(__name__)
 
 _LOG_INTERVAL_S = 5.0
 
 
-def save(job: Job, root: Path, model: nn.Module | None) -> None:
+def save(job: Job, root: Location, model: nn.Module | None) -> None:
     if job.rank.index != 0:
         return
+    job.check_training()
     with job.operation_lock.for_saving():
         for machine in job.machines:
             machine.before_save()
@@ -35,29 +36,33 @@ def save(job: Job, root: Path, model: nn.Module | None) -> None:
     log.info("exported the model to %s", root)
 
 
-def _write(root: Path, model: nn.Module, weights: bytes) -> None:
-    data = folder.data_folder(root, save_id := folder.new_id())
+def _write(root: Location, model: nn.Module, weights: bytes) -> None:
+    data, is_begun = folder.data_folder(root, save_id := folder.new_id()), False
     try:
         EXPORT.prepare(root, save_id)
-        folder.write_durably(data / WEIGHTS, weights)
+        is_begun = True
+        with staged(data / WEIGHTS) as path:
+            path.write_bytes(weights)
+            files = [_describe(path)]
         tables: dict[str, ExportedTable] = {}
         for name, table in {m.name: m._table for m in table_modules(model)}.items():
             file = f"table-{len(tables)}.safetensors"  # A table's name never becomes a path.
-            rows = write_table(data / file, table.dim, _pieces(table))
-            folder.sync(data / file)
+            with staged(data / file) as path:
+                rows = write_table(path, table.dim, _pieces(table))
+                files.append(_describe(path))
             tables[name] = ExportedTable(file, table.dim, rows)
-        files = [
-            folder.File(name=path.name, bytes=path.stat().st_size, crc32=folder.crc32_of(path))
-            for path in sorted(data.iterdir())
-        ]
         manifest = ExportManifest(id=save_id, saved_at=time.time(), tables=tables, files=files)
         EXPORT.commit(root, manifest)
     except OSError as error:
         error.filename = error.filename or str(data)
         raise folder.os_error(error) from None
     finally:
-        if data.is_dir():
+        if is_begun:
             EXPORT.tidy(root)
+
+
+def _describe(path: Location) -> folder.File:
+    return folder.File(name=path.name, bytes=path.stat().st_size, crc32=folder.crc32_of(path))
 
 
 def _find_model(job: Job, given: nn.Module | None) -> nn.Module:

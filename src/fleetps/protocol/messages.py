@@ -328,6 +328,7 @@ class Join(Request[Welcome]):
     attempt: tuple[int, str] | None = None  # torchrun's node, and its name for this start.
     job: str | None = None  # The launcher's name for the job, which is the same in every restart.
     is_restart: bool = False
+    restarts_alone: bool = False  # Whether torchrun restarts this node without the others.
 
 
 class Leave(Request[Reply]):

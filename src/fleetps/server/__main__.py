@@ -1,6 +1,7 @@
-"""A server that a torchrun job starts for itself: `python -m fleetps.server INDEX HOST PID`.
+"""A server that a job starts for itself: `python -m fleetps.server JOB INDEX HOST PID`.
 
-It prints its endpoint for the worker that started it. Users run `fleetps serve` instead.
+It prints its endpoint for the worker that started it. A later worker can find the process by `JOB`.
+Users run `fleetps serve` instead.
 """
 
 import signal
@@ -22,4 +23,4 @@ def main(index: str, host: str, owner_pid: str) -> None:
 
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    main(*sys.argv[2:])

@@ -76,7 +76,7 @@ class Handlers:
 
     def join(self, process: m.Process, peer: bytes, join: m.Join, now: float) -> Member:
         member = self._membership.join(process, peer, join, now)
-        member.barriers_passed = self._barrier.passed
+        member.barriers_passed = member.first_barrier = self._barrier.passed
         return member
 
     def resume(self, peer: bytes, probe: m.Probe, resume: m.Resume, now: float) -> Member:

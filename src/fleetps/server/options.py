@@ -1,13 +1,12 @@
 """A server's settings, from `fleetps serve`'s flags or from the environment."""
 
-import os
 import re
 from dataclasses import dataclass, field
-from pathlib import Path
 
 from fleetps.errors import ConfigurationError
 from fleetps.transport.endpoint import Endpoint
-from fleetps.util import env
+from fleetps.util import env, machine
+from fleetps.util.locations import Location, locate
 
 _DEFAULT_MEMORY_SHARE = 0.8
 MAX_THREADS = 256
@@ -25,11 +24,15 @@ def parse_bytes(text: str, source: str) -> int:
 def _default_memory() -> int:
     if text := env.text("FLEETPS_MAX_MEMORY"):
         return parse_bytes(text, "FLEETPS_MAX_MEMORY")
-    return int(_DEFAULT_MEMORY_SHARE * os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"))
+    return int(_DEFAULT_MEMORY_SHARE * machine.memory_bytes())
 
 
-def _default_folder() -> Path | None:
-    return Path(text) if (text := env.text("FLEETPS_CHECKPOINT_DIR")) else None
+def _threads(default: int) -> int:
+    return env.number("FLEETPS_THREADS", 1, MAX_THREADS, min(default, MAX_THREADS))
+
+
+def _default_folder() -> Location | None:
+    return locate(text) if (text := env.text("FLEETPS_CHECKPOINT_DIR")) else None
 
 
 def _default_metrics() -> Endpoint | None:
@@ -41,20 +44,21 @@ def _default_metrics() -> Endpoint | None:
 class Options:
     device: str = field(default_factory=lambda: env.text("FLEETPS_DEVICE") or "cpu")
     max_memory_bytes: int = field(default_factory=_default_memory)
-    threads: int = field(default_factory=lambda: env.number("FLEETPS_THREADS", 1, MAX_THREADS, 1))
+    threads: int = field(default_factory=lambda: _threads(machine.cpu_quota() or 1))
     insecure: bool = field(default_factory=lambda: env.is_on("FLEETPS_INSECURE"))
-    folder: Path | None = field(default_factory=_default_folder)  # Checkpoints stay under it.
+    folder: Location | None = field(default_factory=_default_folder)  # Checkpoints stay under it.
     any_path: bool = False  # Without a folder, this lets workers name any path instead of none.
-    restore: Path | None = None
+    restore: Location | None = None
     save_every_s: float | None = None
     keep: int = 3
     lets_lookups_bypass: bool = True
     metrics: Endpoint | None = field(default_factory=_default_metrics)
 
     @classmethod
-    def of_a_job(cls, index: int, restore: Path | None = None) -> "Options":
+    def of_a_job(cls, index: int, restore: Location | None = None) -> "Options":
         """The options of a server that a job starts for itself, under the job's own user."""
         metrics = _default_metrics()
         if metrics and metrics.port:  # The job's servers share its environment.
             metrics = Endpoint.parse(f"{metrics.host}:{metrics.port + index}", "FLEETPS_METRICS")
-        return cls(any_path=True, restore=restore, metrics=metrics)
+        # Any CPU quota is shared with the workers beside it.
+        return cls(any_path=True, restore=restore, metrics=metrics, threads=_threads(1))

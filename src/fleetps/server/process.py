@@ -21,6 +21,7 @@ from fleetps.server.prometheus import Exporter
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
 from fleetps.transport.zmq_server import ServerSockets
+from fleetps.util import machine
 
 log = logging.getLogger(__name__)
 
@@ -39,6 +40,8 @@ class Server:
         secret = Secret.from_environment() if isinstance(bind, Endpoint) else Secret()
         if isinstance(bind, Endpoint) and _is_open_to_strangers(bind, secret, options):
             options = dataclasses.replace(options, any_path=False)
+        if isinstance(bind, Endpoint):
+            machine.raise_descriptor_limit()
         # All that it needs later is taken now, so that a status or a save still works once the
         # process has run out of descriptors or address space.
         with contextlib.ExitStack() as resources:

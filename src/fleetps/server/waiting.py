@@ -130,7 +130,7 @@ class ParkedRequests:
         return session if session and session.process == process else Session(process)
 
     def _drop_departed(self) -> None:
-        """Drops the requests of processes that have left or been replaced, and so await no reply.
+        """Drops the requests of processes that have left or are being replaced.
 
         The request of a worker that is only lost stays and counts, since it may come back.
         """
@@ -139,7 +139,8 @@ class ParkedRequests:
         self._checked_for = self._membership.awaited
         for worker, parked in list(self.parked.items()):
             member = self._membership.find(parked.call.process)
-            if member is None or member.state in (State.STOPPED, State.FAILED):
+            is_restarting = member and member.attempt and member.state is State.EXPECTED
+            if member is None or is_restarting or member.state in (State.STOPPED, State.FAILED):
                 self._unpark(worker)
 
     def _decide(

@@ -13,9 +13,11 @@ from fleetps.errors import CheckpointError, CheckpointMismatchError, Configurati
 from fleetps.formats.export import EXPORT, WEIGHTS, ExportManifest, TableFile
 from fleetps.formats.folder import check_files, damaged, data_folder, os_error
 from fleetps.formats.matching import Unmatched
+from fleetps.serving import local_copy
 from fleetps.serving.keys import weights_of
 from fleetps.serving.mapped_table import MappedTable
 from fleetps.util import tensor_files
+from fleetps.util.locations import Location, locate
 
 _Model = TypeVar("_Model", bound=nn.Module)
 
@@ -33,13 +35,15 @@ def load_inference_model(
 
     It needs no job and no server. Rows are memory-mapped, and an unknown id reads as zeros. It goes
     by `state_dict` keys and table names, and changes nothing unless all of them match.
-    `verify=False` checks the files' sizes alone, and so reads none of them through.
+    `verify=False` checks the files' sizes alone, and so reads none of them through. The files
+    of a URL are first copied to this machine.
     """
     if not isinstance(model, nn.Module):
         raise ConfigurationError(
             f"model is a {type(model).__name__}. Pass a module, then a folder."
         )
-    folder, modules, own = Path(dirname).absolute(), table_modules(model), weights_of(model)
+    folder = folder.absolute() if isinstance(folder := locate(dirname), Path) else folder
+    modules, own = table_modules(model), weights_of(model)
     weights, files = _open_latest(folder, verify)
     targets = {key: tensor for key, (_, tensor) in own.items()}
     mine = _shapes(targets, {module.name: module.embedding_dim for module in modules})
@@ -69,7 +73,7 @@ def _map(target: Tensor, saved: Tensor) -> None:
         target.data = saved
 
 
-def _open_latest(folder: Path, verify: bool) -> tuple[dict[str, Tensor], dict[str, TableFile]]:
+def _open_latest(folder: Location, verify: bool) -> tuple[dict[str, Tensor], dict[str, TableFile]]:
     """A trainer may export again meanwhile, which removes the files of the last export."""
     for _ in range(_TRIES):
         saved = EXPORT.read(folder)
@@ -84,11 +88,14 @@ def _open_latest(folder: Path, verify: bool) -> tuple[dict[str, Tensor], dict[st
 
 
 def _open(
-    folder: Path, saved: ExportManifest, verify: bool
+    folder: Location, saved: ExportManifest, verify: bool
 ) -> tuple[dict[str, Tensor], dict[str, TableFile]]:
-    data = data_folder(folder, saved.id)
     try:
-        check_files(folder, saved.id, saved.files, verify)
+        if isinstance(folder, Path):
+            check_files(folder, saved.id, saved.files, verify)
+            data = data_folder(folder, saved.id)
+        else:
+            data = local_copy.fetch(folder, saved, verify)
         weights = tensor_files.from_file(data / WEIGHTS)
     except (safetensors.SafetensorError, RuntimeError) as error:
         raise damaged(data / WEIGHTS, f"cannot be read as safetensors ({error})") from None
@@ -107,7 +114,7 @@ def _shapes(tensors: dict[str, Tensor], dims: dict[str, int]) -> dict[str, str]:
     return shapes | {f"table {name!r}": f"rows of {dim}" for name, dim in dims.items()}
 
 
-def _compare(folder: Path, mine: dict[str, str], saved: dict[str, str]) -> None:
+def _compare(folder: Location, mine: dict[str, str], saved: dict[str, str]) -> None:
     unmatched = Unmatched(
         [name for name in mine if name not in saved],
         [name for name in saved if name not in mine],

@@ -11,8 +11,9 @@ from torch.utils.data import get_worker_info
 
 from fleetps.client.client import Ticket, helper_process_error, stopped_error
 from fleetps.errors import ConfigurationError, FleetError
-from fleetps.launch import ranks, torchrun
+from fleetps.launch import ranks
 from fleetps.launch.connection import Connection
+from fleetps.launch.launchers import find_launcher
 from fleetps.launch.ranks import Rank
 from fleetps.protocol import messages as m
 from fleetps.protocol.placement import COORDINATOR
@@ -225,7 +226,7 @@ def start(rank: Rank, strategy: DistributedStrategy) -> None:
                     "Call fleet.init() once, before the first lookup or optimizer."
                 )
             return
-        if _job and (rank.worker_num > 1 or torchrun.is_launcher()):
+        if _job and (rank.worker_num > 1 or not find_launcher().is_alone):
             raise ConfigurationError(
                 "fleet.init() came after fleet.stop_worker(), but the servers still hold the "
                 "first job's tables. Only a script that runs alone can start a second job: "
@@ -264,5 +265,7 @@ def access() -> Access | None:
 
 
 def at_exit() -> None:
-    if _job and _job.client.in_own_process and not _job.client.is_closed:
-        _job.leave_at_exit()
+    if _job and _job.client.in_own_process:
+        if not _job.client.is_closed:
+            _job.leave_at_exit()
+        _job.connection.linger_at_exit(_job.timeout_s)

@@ -132,6 +132,7 @@ class StepMachine:
                 "closure or hook."
             )
         self.prepare()
+        self.worker.check_training()
         gpu_ids.forget()
         self._count, self._thread = self._count + 1, threading.get_ident()
         if self._count == 2:  # Not at the first step, since a second optimizer may yet be wrapped.

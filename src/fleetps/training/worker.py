@@ -126,12 +126,17 @@ class Worker:
         self._access: Access | None = None
         self._told_lost: list[int] = []
         launch, placement = connection.launch, self.client.placement
-        history = launch.attempt, launch.id, launch.restarts > 0
+        history = launch.attempt, launch.id, launch.restarts > 0, launch.restarts_alone
         joins = [
             m.Join(placement, server, rank.worker_num, *history) for server in placement.owners
         ]
         # The first real request waits for this one, under the time limit of its own optimizer.
         self._joining = self.client.submit(dict(enumerate(joins)))
+
+    def check_training(self) -> None:
+        """Must come before any step, save or export."""
+        if not self.has_trained:
+            self.connection.launch.check_training(has_loaded=self.adopted_loads > 0)
 
     def forget_guesses(self) -> None:
         self._forward_pulls.forget()

@@ -284,6 +284,11 @@ def outermost_module_call() -> ModuleCall | None:
     return ModuleCall(names["self"], (names["args"], names["kwargs"]), names)
 
 
+def default_store() -> "torch.distributed.Store":
+    """The store of the default process group."""
+    return torch.distributed.distributed_c10d._get_default_store()
+
+
 def is_importing_main() -> bool:
     """Whether this is a spawned child that is importing its parent's script again."""
     return getattr(multiprocessing.current_process(), "_inheriting", False)

@@ -14,12 +14,28 @@ SlotBatcher* make_batcher(int format, const py::list& slots, size_t batch_size,
                           size_t shuffle_buffer, uint64_t seed) {
   std::vector<SlotSpec> specs;
   for (const py::handle slot : slots) {
-    const auto [name, width] = slot.cast<std::pair<std::string, uint32_t>>();
-    require(!name.empty(), "a slot needs a name");
-    specs.push_back({name, width});
+    const auto [name, width, missing, weights] =
+        slot.cast<std::tuple<std::string, uint32_t, py::object, int>>();
+    require(!name.empty() && weights < static_cast<int>(slots.size()), "a slot is malformed");
+    specs.push_back({name, width, {}, weights});
+    if (!missing.is_none()) specs.back().missing = missing.cast<float>();
   }
+  require(!specs.empty(), "there is no slot");
   require(batch_size > 0 && shuffle_buffer < kTickets, "a size is out of range");
   return new SlotBatcher(static_cast<SlotFormat>(format), specs, batch_size, shuffle_buffer, seed);
+}
+
+void load_columns(SlotBatcher& batcher, Ids ids, Ids counts, Array<float> dense) {
+  const SlotParser& parser = batcher.parser();
+  require(counts.ndim() == 2 && dense.ndim() == 2 && counts.shape(0) == parser.sparse_slots() &&
+              counts.shape(1) == dense.shape(0) && dense.shape(1) == parser.dense_values(),
+          "the columns do not have the slots' shapes");
+  int64_t left = ids.size();
+  for (int64_t i = 0; i < counts.size(); left -= counts.data()[i++]) {
+    require(counts.data()[i] >= 0 && counts.data()[i] <= left, "a count of ids is out of range");
+  }
+  require(left == 0 && ids.size() <= UINT32_MAX, "the counts do not add up to the ids");
+  batcher.load_columns(dense.shape(0), bits(ids), counts.data(), dense.data());
 }
 
 py::object fill(SlotBatcher& batcher) {
@@ -38,10 +54,8 @@ py::object fill(SlotBatcher& batcher) {
 
 py::tuple take(SlotBatcher& batcher) {
   const size_t rows = batcher.rows(), slots = batcher.parser().sparse_slots();
-  size_t width = 0;
-  for (const uint32_t each : batcher.parser().dense_widths()) width += each;
   Ids integers(slots * rows + batcher.id_count()), sizes(slots);
-  Array<float> dense(rows * width);
+  Array<float> dense(rows * batcher.parser().dense_values());
   int64_t *const offsets = integers.mutable_data(), *const counts = sizes.mutable_data();
   float* const numbers = dense.mutable_data();
   {
@@ -109,6 +123,7 @@ void bind_data(py::module_& m) {
       .def(py::init(&make_batcher))
       .def("start", &SlotBatcher::start)
       .def("load", &SlotBatcher::load)
+      .def("load_columns", &load_columns)
       .def("fill", &fill)
       .def("drain", &SlotBatcher::drain)
       .def("take", &take);

@@ -1,5 +1,6 @@
 #include "cpu/slot_batcher.h"
 
+#include <numeric>
 #include <utility>
 
 #include "cpu/words.h"
@@ -32,6 +33,48 @@ void SlotBatcher::load(std::string_view text) {
   line_ = {};
 }
 
+void SlotBatcher::load_columns(size_t rows, const uint64_t* ids, const int64_t* counts,
+                               const float* dense) {
+  const size_t slots = parser_.sparse_slots();
+  columns_.rows = rows;
+  columns_.read = 0;
+  columns_.counts.assign(counts, counts + slots * rows);
+  columns_.cursors.clear();
+  int64_t total = 0;
+  for (size_t slot = 0; slot < slots; ++slot) {
+    columns_.cursors.push_back(total);
+    total = std::accumulate(counts + slot * rows, counts + (slot + 1) * rows, total);
+  }
+  columns_.ids.assign(ids, ids + total);
+  columns_.dense.assign(dense, dense + rows * parser_.dense_values());
+}
+
+void SlotBatcher::read_row(Sample& sample) {
+  const size_t row = columns_.read++, slots = parser_.sparse_slots();
+  sample.bounds.resize(slots + 1);
+  for (size_t slot = 0; slot < slots; ++slot) {
+    sample.bounds[slot + 1] = sample.bounds[slot] + columns_.counts[slot * columns_.rows + row];
+  }
+  sample.resize_ids(sample.bounds[slots]);
+  for (size_t slot = 0; slot < slots; ++slot) {
+    for (uint32_t i = sample.bounds[slot]; i < sample.bounds[slot + 1]; ++i) {
+      sample.ids[i] = columns_.ids[columns_.cursors[slot]++];
+    }
+  }
+  const auto dense = columns_.dense.begin() + row * parser_.dense_values();
+  sample.dense.assign(dense, dense + parser_.dense_values());
+}
+
+// The sample joins the batch, or takes the place of one that has waited in the shuffle buffer.
+void SlotBatcher::admit(Sample& vacant) {
+  if (waiting_.size() < shuffle_buffer_) {
+    waiting_.push_back(std::exchange(vacant, {}));
+  } else {
+    if (shuffle_buffer_) std::swap(vacant, random_waiting());
+    ++rows_;
+  }
+}
+
 Sample& SlotBatcher::vacancy() {
   if (rows_ == batch_.size()) batch_.emplace_back();
   return batch_[rows_];
@@ -43,6 +86,11 @@ Sample& SlotBatcher::random_waiting() {
 
 bool SlotBatcher::fill() {
   while (rows_ < batch_size_) {
+    if (columns_.read < columns_.rows) {
+      read_row(vacancy());
+      admit(vacancy());
+      continue;
+    }
     if (unread_.empty()) return false;
     line_ = unread_.substr(0, unread_.find('\n'));
     unread_.remove_prefix(line_.size() + 1);
@@ -50,14 +98,7 @@ bool SlotBatcher::fill() {
     // Whoever's line it is: the caller has cut it short, so the next would be miscounted.
     if (line_.size() > kMaxLineBytes) throw LineFault{"long"};
     if (ticket < low_ || ticket >= high_) continue;
-    Sample& sample = vacancy();
-    if (!parser_.parse(line_, sample)) continue;
-    if (waiting_.size() < shuffle_buffer_) {
-      waiting_.push_back(std::exchange(sample, {}));
-    } else {
-      if (shuffle_buffer_) std::swap(sample, random_waiting());
-      ++rows_;
-    }
+    if (Sample& sample = vacancy(); parser_.parse(line_, sample)) admit(sample);
   }
   return true;
 }

@@ -1,4 +1,4 @@
-// Blocks of text in, shuffled batches out. A batcher belongs to one thread at a time.
+// Blocks of text or of columns in, shuffled batches out. A batcher belongs to one thread at a time.
 // It holds one block, one batch and the shuffle buffer, however much text goes through it.
 #pragma once
 
@@ -20,7 +20,10 @@ class SlotBatcher {
   void start(uint64_t low, uint64_t high);
   // Copies in the next whole lines. The last needs no newline.
   void load(std::string_view text);
-  // Parses until the batch is full, and returns true, or until the text runs out.
+  // Copies in the next samples as columns. `ids` has all of one sparse slot before the next,
+  // `counts` is [sparse slots, rows], and `dense` is [rows, dense values].
+  void load_columns(size_t rows, const uint64_t* ids, const int64_t* counts, const float* dense);
+  // Goes on until the batch is full, and returns true, or until what was loaded runs out.
   // Throws LineFault, whose token is valid until the next `load`.
   bool fill();
   // At the end of the data: fills the batch from the shuffle buffer. False if it stays empty.
@@ -38,6 +41,8 @@ class SlotBatcher {
 
  private:
   Sample& vacancy();
+  void admit(Sample& vacant);
+  void read_row(Sample& sample);
   Sample& random_waiting();
 
   SlotParser parser_;
@@ -46,6 +51,12 @@ class SlotBatcher {
   std::string text_;
   std::string_view unread_, line_;
   std::vector<Sample> batch_, waiting_;
+  struct Columns {
+    size_t rows = 0, read = 0;
+    std::vector<uint64_t> ids;
+    std::vector<int64_t> counts, cursors;  // Each slot's cursor is at its next id.
+    std::vector<float> dense;
+  } columns_;
 };
 
 }  // namespace fleetps

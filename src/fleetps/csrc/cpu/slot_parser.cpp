@@ -2,6 +2,7 @@
 
 #include <locale.h>
 
+#include <algorithm>
 #include <charconv>
 #include <cstdlib>
 
@@ -86,13 +87,15 @@ SlotParser::SlotParser(SlotFormat format, const std::vector<SlotSpec>& slots) : 
   size_t buckets = 64;
   while (buckets < 8 * slots.size()) buckets *= 2;
   buckets_.assign(buckets, -1);
-  for (const auto& [name, width] : slots) {
+  for (const auto& [name, width, missing, weights] : slots) {
     const std::string padded = name + std::string(kTextPadding, ' ');
     const NameKey key = key_of(Text(padded.data(), name.size()));
     size_t bucket = bucket_of(key);
     while (buckets_[bucket] >= 0) bucket = (bucket + 1) & (buckets - 1);
     buckets_[bucket] = slots_.size();
-    slots_.push_back({name, key, width, width ? dense_values_ : sparse_slots_++, 0});
+    if (name == "*" && !width) others_ = slots_.size();
+    const uint32_t place = width ? dense_values_ : sparse_slots_++;
+    slots_.push_back({name, key, width, place, 0, missing, weights});
     if (width) dense_widths_.push_back(width);
     dense_values_ += width;
   }
@@ -150,7 +153,7 @@ void SlotParser::parse_counted(const char* text, const char* end, Sample& sample
     uint64_t count;
     if (!read_unsigned(word.begin(), word.end(), count)) throw LineFault{"count", slot, word};
     const uint32_t width = slots_[slot].width;
-    if (width && count != width) throw LineFault{"width", slot, {}, count};
+    if (width && count && count != width) throw LineFault{"width", slot, {}, count};
     while (count--) add(slot, next(slot), sample);
   }
   if (text < end) {
@@ -180,6 +183,56 @@ void SlotParser::parse_named(const char* text, const char* end, Sample& sample) 
   }
 }
 
+// `value` is the feature's weight, and is empty if the line gives none.
+void SlotParser::add_feature(int index, Text id, Text value, Sample& sample) {
+  if (slots_[index].width) return add(index, value.empty() ? id : value, sample);
+  float weight = 1;
+  if (!value.empty() && !read_float(value, weight)) throw LineFault{"number", index, value};
+  if (const int weights = slots_[index].weights; weights >= 0) {
+    const double wide = weight;
+    std::memcpy(&ids_[id_count_], &wide, sizeof wide);
+    owners_[id_count_++] = slots_[weights].place;
+    ++slots_[weights].count;
+  } else if (weight == 0) {
+    return;
+  } else if (weight != 1) {
+    throw LineFault{"weight", index, value};
+  }
+  add(index, id, sample);
+}
+
+// The labels, with commas between them, and then `index:value` or libffm's `field:index:value`.
+void SlotParser::parse_libsvm(const char* text, const char* end, Sample& sample) {
+  const char* stop = field_end(text);
+  if (stop < end && !is_gap(*stop)) throw LineFault{"label", 0, token_at(text, end)};
+  for (const char* comma = text; comma < stop; text = comma + 1) {
+    comma = std::find(text, stop, ',');
+    add_feature(0, between(text, comma), {}, sample);
+  }
+  for (text = skip_gap(stop); text < end && *text != '#'; text = skip_gap(stop)) {
+    Text parts[3];
+    int count = 0;
+    const char* begin = text;
+    do {
+      stop = field_end(begin);
+      parts[count++] = between(begin, stop);
+      if (begin == stop) throw LineFault{"token", -1, token_at(text, end)};
+      begin = stop + 1;
+    } while (*stop == ':' && count < 3);
+    if (count < 2 || (stop < end && !is_gap(*stop))) {
+      throw LineFault{"token", -1, token_at(text, end)};
+    }
+    // The label's slot takes no feature, whatever its name.
+    if (const int slot = find(parts[0]); slot > 0) {
+      add_feature(slot, parts[1], parts[2], sample);
+    } else if (has_stray_mark(parts[0])) {
+      throw LineFault{"name", -1, parts[0]};
+    } else if (others_ > 0 && parts[0] != "qid") {
+      add_feature(others_, parts[count - 2], parts[count - 1], sample);
+    }
+  }
+}
+
 // A counting sort by slot, which keeps each slot's ids in the order of the line.
 void SlotParser::finish(Sample& sample) {
   sample.bounds.resize(sparse_slots_ + 1);
@@ -189,13 +242,13 @@ void SlotParser::finish(Sample& sample) {
     if (slot.width == 0) {
       cursors[slot.place] = start;
       start += slot.count;
+    } else if (slot.count == 0 && slot.missing) {
+      std::fill_n(&sample.dense[slot.place], slot.width, *slot.missing);
     } else if (slot.count != slot.width) {
       throw LineFault{"width", static_cast<int>(&slot - slots_.data()), {}, slot.count};
     }
   }
-  // Samples are reused, and would each grow to the longest line that they ever held.
-  if (sample.ids.capacity() > 2 * id_count_ + 16) sample.ids = std::vector<uint64_t>();
-  sample.ids.resize(id_count_);
+  sample.resize_ids(id_count_);
   uint64_t* const sorted = sample.ids.data();
   for (size_t i = 0, n = id_count_; i < n; ++i) sorted[cursors[owners_[i]]++] = ids_[i];
 }
@@ -206,9 +259,11 @@ bool SlotParser::parse(Text line, Sample& sample) {
   while (std::memcmp(text, "\xef\xbb\xbf", 3) == 0) text += 3;
   while (end > text && (end[-1] == '\r' || is_gap(end[-1]))) --end;
   text = skip_gap(text);
-  if (text >= end) return false;
+  const bool is_libsvm = format_ == SlotFormat::kLibsvm;
+  if (text >= end || (is_libsvm && *text == '#')) return false;
 
-  if (const size_t most_ids = line.size() / 2 + 1; ids_.size() < most_ids) {
+  // An id takes two characters or more, and may bring a weight along.
+  if (const size_t most_ids = line.size() / (is_libsvm ? 1 : 2) + 2; ids_.size() < most_ids) {
     ids_.resize(most_ids);
     owners_.resize(most_ids);
   }
@@ -217,6 +272,8 @@ bool SlotParser::parse(Text line, Sample& sample) {
   sample.dense.resize(dense_values_);
   if (format_ == SlotFormat::kMultiSlot) {
     parse_counted(text, end, sample);
+  } else if (is_libsvm) {
+    parse_libsvm(text, end, sample);
   } else {
     parse_named(text, end, sample);
   }

@@ -2,23 +2,33 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
 namespace fleetps {
 
-enum class SlotFormat { kMultiSlot, kSlotValue, kValueSlot };
+enum class SlotFormat { kMultiSlot, kSlotValue, kValueSlot, kLibsvm };
 
 struct SlotSpec {
   std::string name;
   uint32_t width;  // Of a dense slot. 0 makes the slot sparse.
+  std::optional<float> missing = {};  // A dense slot's values, in a line that has none.
+  // The index of a sparse slot that takes the bits of this one's weights, as doubles, or -1.
+  int weights = -1;
 };
 
 struct Sample {
   std::vector<uint64_t> ids;     // Slot by slot, in the declared order.
   std::vector<uint32_t> bounds;  // Sparse slot i has the ids from bounds[i] to bounds[i + 1].
   std::vector<float> dense;
+
+  // Samples are reused, and would otherwise each grow to the longest line that they ever held.
+  void resize_ids(size_t count) {
+    if (ids.capacity() > 2 * count + 16) ids = std::vector<uint64_t>();
+    ids.resize(count);
+  }
 };
 
 // Thrown for a bad line. `fleetps/data/faults.py` has the words for each reason.
@@ -39,6 +49,7 @@ class SlotParser {
   bool parse(std::string_view line, Sample& sample);
 
   uint32_t sparse_slots() const { return sparse_slots_; }
+  uint32_t dense_values() const { return dense_values_; }
   const std::vector<uint32_t>& dense_widths() const { return dense_widths_; }
 
  private:
@@ -52,6 +63,8 @@ class SlotParser {
     uint32_t width;
     uint32_t place;  // Its index among the sparse slots, or where it starts in `Sample::dense`.
     uint32_t count;  // Of its values in the current line.
+    std::optional<float> missing;
+    int weights;
   };
 
   static NameKey key_of(std::string_view padded_name);
@@ -60,12 +73,15 @@ class SlotParser {
   void add(int slot, std::string_view value, Sample& sample);
   void parse_counted(const char* text, const char* end, Sample& sample);
   void parse_named(const char* text, const char* end, Sample& sample);
+  void parse_libsvm(const char* text, const char* end, Sample& sample);
+  void add_feature(int slot, std::string_view index, std::string_view value, Sample& sample);
   void finish(Sample& sample);
 
   SlotFormat format_;
   std::vector<Slot> slots_;
   std::vector<int> buckets_;  // Open addressing over `slots_`; -1 is empty.
   std::vector<uint32_t> dense_widths_;
+  int others_ = -1;  // The slot named "*", which takes libsvm's undeclared features.
   uint32_t sparse_slots_ = 0, dense_values_ = 0;
   // The current line's ids as they came, and the sparse slot of each.
   std::vector<uint64_t> ids_;

@@ -1,8 +1,6 @@
 """What a server does with checkpoints by itself: starting from one, and saving its own shards."""
 
 import logging
-import os
-from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -17,6 +15,7 @@ from fleetps.server.checkpoints.loading import Loader
 from fleetps.server.checkpoints.tasks import Task
 from fleetps.server.checkpoints.transfers import Transfers
 from fleetps.server.session import Session
+from fleetps.util.locations import Location, real
 
 log = logging.getLogger(__name__)
 
@@ -27,7 +26,7 @@ _CHECKED_AT_START_BYTES = 1 << 30
 class Restored:
     """The checkpoint that a shard has come back from."""
 
-    def __init__(self, root: Path, saved: Checkpoint) -> None:
+    def __init__(self, root: Location, saved: Checkpoint) -> None:
         self.name, self._saved = folder.name_save(root, saved), saved
 
     def is_untrained(self, counts: Counts) -> bool:
@@ -51,7 +50,7 @@ class Autosave:
     def __init__(self, transfers: Transfers) -> None:
         self.restored: Restored | None = None
         self._transfers, self._shard, self._options = transfers, transfers.shard, transfers.options
-        self._origin = os.path.realpath(self._options.restore) if self._options.restore else None
+        self._origin = str(real(self._options.restore)) if self._options.restore else None
         self._saved_state, self._loads = self._state(), 0
         self._save_at: float | None = None
 
@@ -72,7 +71,7 @@ class Autosave:
         # After a load, no older save is of any use.
         return (now >= self._save_at or self._shard.counts.loads > self._loads) and self.has_news
 
-    def find_restorable(self) -> list[Path]:
+    def find_restorable(self) -> list[Location]:
         """The checkpoints that the shard could start from, with the best one last."""
         asked, root, shard = self._options.restore, self._options.folder, self._shard.id
         own = folders.saves_of(root, shard) if root and self.is_on else []
@@ -84,7 +83,7 @@ class Autosave:
         # A supervisor repeats the command, and that must not undo what was trained since.
         return found + [save for save in own if self._descends(save, asked_at)]
 
-    def restore(self, candidates: list[Path]) -> Task[Reply]:
+    def restore(self, candidates: list[Location]) -> Task[Reply]:
         transfers, shard = self._transfers, self._shard
         for root in reversed(candidates):
             transfers.progress.begin(f"the load of {root}")
@@ -151,7 +150,7 @@ class Autosave:
         ready = [key for key, entry in registry.entries.items() if entry.is_ready]
         return self._shard.counts, ready, registry.membership.having(State.STOPPED)
 
-    def _descends(self, save: Path, since: float) -> bool:
+    def _descends(self, save: Location, since: float) -> bool:
         """Whether an own save was made after `since`, by a server with the same `--restore`."""
         try:
             saved = CHECKPOINT.read(save)
@@ -159,7 +158,7 @@ class Autosave:
             return False
         return saved.origin == self._origin and saved.saved_at > since
 
-    def _read(self, root: Path) -> Checkpoint:
+    def _read(self, root: Location) -> Checkpoint:
         saved, shard = CHECKPOINT.read(root), self._shard.id
         if saved.only is not None and (saved.only, saved.servers) != shard:
             raise CheckpointError(
@@ -170,7 +169,7 @@ class Autosave:
         return saved
 
 
-def check_at_start(root: Path) -> None:
+def check_at_start(root: Location) -> None:
     """Checks a `--restore` folder. Own saves must wait, since no worker has named this server."""
     if not (folders.own_folders(root) or folders.own_saves(root)):
         saved = CHECKPOINT.read(root)

@@ -3,7 +3,6 @@
 import contextlib
 import math
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import NamedTuple
 
 from fleetps import _native
@@ -12,6 +11,7 @@ from fleetps.formats.checkpoint import Checkpoint
 from fleetps.protocol.specs import TableSpec
 from fleetps.storage.dense import DenseTable, dense_bytes
 from fleetps.storage.shard import Shard
+from fleetps.util.locations import Location
 from fleetps.util.text import name_bytes
 
 _MAX_DOUBLED = 0.05  # The share of the new rows' size that old rows may take beside them.
@@ -30,7 +30,7 @@ class Incoming(NamedTuple):
 @dataclass
 class LoadCapacity:
     shard: Shard
-    root: Path
+    root: Location
     saved: Checkpoint
     sparse: list[Incoming]
     declared: dict[str, list[int]]  # The sizes in each dense table that the load makes, if need be.

@@ -4,7 +4,6 @@ import functools
 import itertools
 from collections import defaultdict
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
@@ -23,6 +22,7 @@ from fleetps.server.checkpoints.tasks import Task, TransferProgress
 from fleetps.storage import mutations
 from fleetps.storage.dense import DenseTable
 from fleetps.storage.shard import Shard
+from fleetps.util.locations import Location
 
 
 class _Stretch(NamedTuple):
@@ -42,7 +42,7 @@ class Loader:
         self,
         shard: Shard,
         registry: ModelRegistry,
-        root: Path,
+        root: Location,
         saved: Checkpoint,
         plan: LoadPlan | None,
     ) -> None:

@@ -4,7 +4,6 @@ import functools
 import time
 from collections.abc import Iterator
 from concurrent.futures import Executor
-from pathlib import Path
 
 import numpy as np
 
@@ -16,6 +15,7 @@ from fleetps.formats.checkpoint import FLOAT_BYTES, ID_BYTES, Checkpoint, PieceF
 from fleetps.protocol.messages import WorkerState
 from fleetps.server.checkpoints import tasks
 from fleetps.storage.shard import Shard
+from fleetps.util.locations import Location, is_shared, sync
 
 # About nine pieces are in memory at once, counting their copies. That is 4% of a large shard.
 _PIECES_A_SHARD = 256
@@ -59,10 +59,14 @@ def describe(shard: Shard, registry: ModelRegistry, save_id: str) -> Checkpoint:
 
 
 def write_pieces(
-    shard: Shard, part: Checkpoint, root: Path, files: Executor, progress: tasks.TransferProgress
+    shard: Shard,
+    part: Checkpoint,
+    root: Location,
+    files: Executor,
+    progress: tasks.TransferProgress,
 ) -> tasks.Task[None]:
     """Writes the tables of `part`, and lists their files in it. The tables must be frozen."""
-    if not (yield from tasks.call(files, (data := folder.data_folder(root, part.id)).is_dir)):
+    if not (yield from tasks.call(files, is_shared, data := folder.data_folder(root, part.id))):
         raise CheckpointError(
             f"server {shard.memory.server} does not see {data}, which server 0 has just made. "
             "Servers on several machines need a shared folder, at the same path on each."
@@ -82,15 +86,16 @@ def write_pieces(
         progress.done_bytes += file.bytes
 
     yield from tasks.each(files, writes, take)
-    yield from tasks.call(files, folder.sync, data)
+    yield from tasks.call(files, sync, data)
 
 
-def commit(root: Path, parts: list[Checkpoint], worker_state: WorkerState) -> None:
+def commit(root: Location, parts: list[Checkpoint], worker_state: WorkerState) -> None:
     """Writes the first worker's state, and then one manifest for all the shards' `parts`."""
     whole = _merge(parts)
     whole.saved_at, data = time.time(), folder.data_folder(root, whole.id)
+    written = {path.name for path in data.iterdir()}
     for file in whole.files:
-        if not (data / file.name).is_file():
+        if file.name not in written:
             raise CheckpointError(
                 f"{data / file.name}, which server {file.server} wrote, is not there for "
                 "server 0. Servers on several machines need a shared folder."

@@ -8,7 +8,6 @@ which is called the cut.
 
 from collections.abc import Callable
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -31,6 +30,7 @@ from fleetps.server.options import Options
 from fleetps.server.session import Sessions
 from fleetps.server.waiting import ParkedRequests
 from fleetps.storage.shard import Shard
+from fleetps.util.locations import Location, is_shared
 
 _CATCH_UP_S = 0.5  # A `Hold` waits this long for missing requests, and then says where it stands.
 
@@ -52,7 +52,7 @@ class Transfers:
         self.now = 0.0  # The runner keeps it up to date.
         self._waits, self._membership = waits, registry.membership
         self._loader: Loader | None = None
-        self._unfinished_save: Path | None = None  # The coordinator has it until the commit.
+        self._unfinished_save: Location | None = None  # The coordinator has it until the commit.
         self._stages: dict[type, Callable[[Any, m.Process], Task[m.Reply]]] = {
             m.ClaimSave: self._claim_save,
             m.ClaimLoad: self._claim_load,
@@ -72,7 +72,7 @@ class Transfers:
         self.progress.begin("a save or a load")
         self.fence.enter(Phase.IDLE)
 
-    def write_shard(self, root: Path, save_id: str) -> Task[Checkpoint]:
+    def write_shard(self, root: Location, save_id: str) -> Task[Checkpoint]:
         """Freezes the tables and writes them. Returns the shard's part of the manifest."""
         self.fence.enter(Phase.FROZEN)
         self.progress.begin(f"the save to {root}")
@@ -100,7 +100,7 @@ class Transfers:
             self.fence.fail(failure)
             raise failure from None
 
-    def _claim(self, asked: m.Folder, process: m.Process) -> Task[Path]:
+    def _claim(self, asked: m.Folder, process: m.Process) -> Task[Location]:
         root = folders.resolve(self.options, asked)
         yield from self.fence.claim(process)
         while any(entry.is_being_set for entry in self.registry.entries.values()):
@@ -132,7 +132,7 @@ class Transfers:
         yield from self._follow_claim(process)
         root = folders.resolve(self.options, check.folder)
         data, is_coordinator = folder.data_folder(root, check.id), self._is_coordinator
-        if not (is_coordinator or (yield from tasks.call(self.files, data.is_dir))):
+        if not (is_coordinator or (yield from tasks.call(self.files, is_shared, data))):
             raise CheckpointError(
                 f"server {self.shard.memory.server} does not see {data}. If it is there for server "
                 "0: servers on several machines need a shared folder, at the same path on each."
@@ -239,7 +239,7 @@ class Transfers:
             )
 
 
-def _read_whole(root: Path) -> Checkpoint:
+def _read_whole(root: Location) -> Checkpoint:
     saved = CHECKPOINT.read(root)
     if saved.only is not None and saved.servers > 1:
         raise CheckpointError(
