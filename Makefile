@@ -12,7 +12,7 @@ export FLEETPS_CUDA := $(shell \
 	$(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2>/dev/null || echo 0)
 endif
 
-.PHONY: run test test-gpu test-matrix test-install test-models lint bench wheel clean
+.PHONY: run test test-gpu test-matrix test-install test-models test-cluster lint bench wheel clean
 
 run: $(VENV)/.examples
 	$(COMPILE)
@@ -38,6 +38,12 @@ test-models:
 	$(VENV)/models/bin/python setup.py --quiet build_ext --inplace
 	$(VENV)/models/bin/pytest tests/models tests/api/test_frameworks.py $(ARGS)
 
+# Ray holds other packages back too.
+test-cluster:
+	$(MAKE) $(VENV)/cluster/.cluster VENV=$(VENV)/cluster
+	$(VENV)/cluster/bin/python setup.py --quiet build_ext --inplace
+	.ci/cluster $(VENV)/cluster $(ARGS)
+
 lint: $(VENV)/.test
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -58,7 +64,8 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # Installs the extra of that name. The build's tools stay in the venv, where COMPILE needs them.
-$(addprefix $(VENV)/.,examples test bench models): $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
+EXTRAS := $(addprefix $(VENV)/.,examples test bench models cluster)
+$(EXTRAS): $(VENV)/.%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(PIP) torch 'setuptools>=77' 'pybind11>=2.13' ninja
 	$(PIP) --no-build-isolation --editable '.[$*]'
 	touch $@

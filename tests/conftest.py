@@ -7,11 +7,13 @@ import internals
 import pytest
 import torch
 from hypothesis import settings
+from machines import Machines
 from support import Processes, clean_environment, held_ports
 
 from fleetps import FleetError, _native, fleet
 
-collect_ignore = ["models"]  # `make test-models` installs their libraries, and runs them.
+# `make test-models` and `make test-cluster` install what these need, and run them.
+collect_ignore = ["models", "cluster"]
 
 settings.register_profile("quick", max_examples=40, derandomize=True, deadline=None, database=None)
 settings.load_profile("quick")
@@ -41,6 +43,13 @@ def processes(tmp_path):
         if internals.is_running():  # While its servers still answer.
             with contextlib.suppress(FleetError):
                 fleet.stop_worker()
+
+
+@pytest.fixture
+def machines(processes):
+    """Two machines that reach each other and nothing else."""
+    with contextlib.closing(Machines(processes)) as made:
+        yield made
 
 
 @pytest.fixture

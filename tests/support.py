@@ -23,7 +23,8 @@ JOBS = ROOT / "tests" / "jobs"
 STARTUP = ROOT / "tests" / "startup"
 DEADLINE_S = 120
 _LAUNCH_PREFIXES = (
-    "FLEETPS_", "PADDLE_", "TORCHELASTIC_", "FLAGS_", "MASTER_", "GROUP_", "SLURM_", "OMPI_", "PMI_",
+    "FLEETPS_", "PADDLE_", "TORCHELASTIC_", "FLAGS_", "MASTER_", "GROUP_", "SLURM_", "OMPI_",
+    "PMI_",
 )  # fmt: skip
 _FOR_SERVERS = "numpy", "zmq", "msgpack", "msgspec", "safetensors.numpy"
 _FOR_WORKERS = *_FOR_SERVERS, "torch._dynamo", "torch.distributed.launcher"

@@ -16,7 +16,6 @@ from slot_files import (
     SAMPLES,
     SLOTS,
     line_of,
-    native_specs,
     plain_sample,
     read,
     samples_in,

@@ -19,9 +19,10 @@ from tqdm import tqdm
 
 from fleetps import fleet
 
+Minimize = Callable[[Tensor], None]
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+
+def parse_arguments(parser: argparse.ArgumentParser) -> argparse.Namespace:
     parser.add_argument("--data", type=Path, metavar="DIR", help="the folder of KuaiRand's files")
     parser.add_argument("--baseline", action="store_true", help="train in plain torch instead")
     parser.add_argument("--epochs", type=int, default=2)
@@ -37,7 +38,7 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
-def on_servers(model: MMoE, args: argparse.Namespace) -> Callable[[Tensor], None]:
+def on_servers(model: MMoE, args: argparse.Namespace) -> Minimize:
     strategy = fleet.DistributeTranspilerConfig()
     strategy.sync_mode = False
     strategy.wire_dtype = args.wire_dtype
@@ -45,7 +46,7 @@ def on_servers(model: MMoE, args: argparse.Namespace) -> Callable[[Tensor], None
     return fleet.distributed_optimizer(optimizer, strategy).minimize
 
 
-def in_plain_torch(model: MMoE, lr: float) -> Callable[[Tensor], None]:
+def in_plain_torch(model: MMoE, lr: float) -> Minimize:
     dense = [p for p in model.parameters() if p is not model.table.weight]
     optimizers = [torch.optim.Adam(dense, lr), torch.optim.SparseAdam([model.table.weight], lr)]
 
@@ -58,29 +59,27 @@ def in_plain_torch(model: MMoE, lr: float) -> Callable[[Tensor], None]:
     return minimize
 
 
-def train(model: MMoE, samples: data.Samples, args: argparse.Namespace) -> None:
-    minimize = in_plain_torch(model, args.lr) if args.baseline else on_servers(model, args)
+def train_epoch(
+    model: MMoE, samples: data.Samples, minimize: Minimize, epoch: int, args: argparse.Namespace
+) -> None:
     shuffle = torch.Generator().manual_seed(args.seed)
-    for epoch in range(1, args.epochs + 1):
+    for _ in range(epoch):  # A job that resumes gets the order that it would have had.
         order = torch.randperm(len(samples.click), generator=shuffle)
-        mine = order[fleet.worker_index() :: fleet.worker_num()]
-        batches = samples.batches(mine, args.batch_size)
-        if not args.baseline:
-            batches = fleet.prefetch(
-                batches, lambda b: {model.table: b.features, model.tags: b.tags}
-            )
-        steps, scores = math.ceil(len(mine) / args.batch_size), Scores()
-        progress = tqdm(batches, f"epoch {epoch}", steps, disable=not fleet.is_first_worker())
-        for step, batch in enumerate(progress, 1):
-            logit, duration = model(batch)
-            loss = losses(logit, duration, batch)
-            minimize(loss["total_loss"])
-            scores.add(logit, batch.click)
-            if step % 10 == 0 or step == steps:
-                batch_auc = Scores().add(logit, batch.click).auc()
-                figures = {"auc": scores.auc(), "batch_auc": batch_auc}
-                figures |= {"accuracy": scores.accuracy()}
-                progress.set_postfix_str(describe(loss, figures), refresh=False)
+    mine = order[fleet.worker_index() :: fleet.worker_num()]
+    batches = samples.batches(mine, args.batch_size)
+    if not args.baseline:
+        batches = fleet.prefetch(batches, lambda b: {model.table: b.features, model.tags: b.tags})
+    steps, scores = math.ceil(len(mine) / args.batch_size), Scores()
+    progress = tqdm(batches, f"epoch {epoch}", steps, disable=not fleet.is_first_worker())
+    for step, batch in enumerate(progress, 1):
+        logit, duration = model(batch)
+        loss = losses(logit, duration, batch)
+        minimize(loss["total_loss"])
+        scores.add(logit, batch.click)
+        if step % 10 == 0 or step == steps:
+            batch_auc = Scores().add(logit, batch.click).auc()
+            figures = {"auc": scores.auc(), "batch_auc": batch_auc, "accuracy": scores.accuracy()}
+            progress.set_postfix_str(describe(loss, figures), refresh=False)
 
 
 @torch.no_grad()
@@ -99,7 +98,7 @@ def describe(loss: dict[str, Tensor], figures: dict[str, float]) -> str:
 
 
 def main() -> None:
-    args = parse_arguments()
+    args = parse_arguments(argparse.ArgumentParser(description=__doc__.splitlines()[0]))
     if not args.baseline:
         fleet.init()
     if fleet.is_server():  # Only under Paddle's variables; otherwise servers run by themselves.
@@ -115,7 +114,9 @@ def main() -> None:
         sys.exit(f"error: {error}")
     torch.manual_seed(args.seed)
     model = MMoE(rows, train_set.features.shape[1])
-    train(model, train_set, args)
+    minimize = in_plain_torch(model, args.lr) if args.baseline else on_servers(model, args)
+    for epoch in range(1, args.epochs + 1):
+        train_epoch(model, train_set, minimize, epoch, args)
     if not args.baseline:
         fleet.barrier_worker()  # Every worker's pushes are in.
         fleet.stop_worker()  # The trained rows are back, and the model is plain torch again.

@@ -27,6 +27,7 @@ from fleetps.errors import (
 __version__ = "0.1.0"
 __all__ = [
     "Bags",
+    "WeightedBags",
     "Categorical",
     "CheckpointError",
     "ConfigurationError",
@@ -66,6 +67,7 @@ def _leave_job() -> None:
 # Names that need torch load on first use, so that a server starts without it.
 _HOMES = {
     "Bags": "data.slots",
+    "WeightedBags": "data.slots",
     "Categorical": "categorical",
     "CountFilterEntry": "entries",
     "ProbabilityEntry": "entries",
@@ -86,7 +88,7 @@ if TYPE_CHECKING:
     from fleetps.categorical import Categorical
     from fleetps.data.dataset import SlotDataset
     from fleetps.data.hashing import hash_ids
-    from fleetps.data.slots import Bags, DenseSlot, SparseSlot
+    from fleetps.data.slots import Bags, DenseSlot, SparseSlot, WeightedBags
     from fleetps.entries import CountFilterEntry, ProbabilityEntry
     from fleetps.modules import SparseEmbedding, SparseEmbeddingBag
     from fleetps.sampling import DeferredCheck, multinomial

@@ -167,7 +167,8 @@ class Collator:
             parts = torch.from_numpy(integers).split_with_sizes([rows] * count + sizes.tolist())
             batch.update(zip(self._sparse, map(Bags, parts[count:], parts[:count]), strict=False))
             for name, bits in zip(self._weighted, parts[count + len(self._sparse) :], strict=True):
-                batch[name] = WeightedBags(*batch[name], bits.view(torch.float64).float())
+                ids, offsets = batch[name]
+                batch[name] = WeightedBags(ids, offsets, bits.view(torch.float64).float())
         dense, start = torch.from_numpy(numbers), 0
         for name, width in self._dense.items():
             batch[name] = dense.as_strided((rows, width), (width, 1), start)

@@ -15,6 +15,8 @@ from fleetps.launch.launchers import LOOPBACK, PROCESS_GROUP, TORCHRUN, Launcher
 from fleetps.transport.endpoint import Endpoint
 from fleetps.util import env, torch_compat
 
+IF_ALONE = "If each process is a job of its own, set WORLD_SIZE=1 and RANK=0."
+
 _POLL_S = 0.02
 
 _hosted: list[dist.Store] = []  # Other ranks may still need such a store, so it is never let go.
@@ -74,7 +76,7 @@ class Rendezvous:
             store.set(f"address/{node}", _address_towards(master))
 
     def facing_address(self, node: int, nodes: int) -> str:
-        """Loopback if the whole job is on this machine, and else the address that faces the rest."""
+        """Loopback if the job is on one machine, and else the address that faces the others."""
         # The master's own name may resolve to loopback there, so then it asks where the others are.
         for other in [node, *range(nodes)]:
             (address,) = self.read([f"address/{other}"], self._absent_ranks)
@@ -95,7 +97,8 @@ class Rendezvous:
 
     @property
     def _absent_ranks(self) -> str:
-        return f"some of the {self.launcher.size} ranks of {self.launcher.name} did not call fleet.init()"
+        ranks = f"{self.launcher.size} ranks of {self.launcher.name}"
+        return f"some of the {ranks} did not call fleet.init()"
 
     def _open(self) -> dist.Store:
         launcher = self.launcher
@@ -111,7 +114,7 @@ class Rendezvous:
                 f"{launcher.name} makes this process rank {launcher.rank} of {launcher.size}, but "
                 "the ranks have nowhere to meet. Set MASTER_ADDR to the host of rank 0 and "
                 "MASTER_PORT to a free port there, or run `fleetps serve` and set "
-                "FLEETPS_ENDPOINTS. If each process is a job of its own, set WORLD_SIZE=1 and RANK=0."
+                f"FLEETPS_ENDPOINTS. {IF_ALONE}"
             )
         self.master = master
         self.cause = f"the store of {launcher.name} at {master} did not answer"
@@ -136,12 +139,10 @@ class Rendezvous:
         return _hosted[-1]
 
     def _late(self) -> ServerUnavailableError:
-        alone = " If each process is a job of its own, set WORLD_SIZE=1 and RANK=0."
+        alone = "" if self.launcher.name == TORCHRUN else f" {IF_ALONE}"
         return ServerUnavailableError(
             f"{self.cause} within {self.timeout_s:g} s. Check that every rank runs the script, and "
-            "calls fleet.init() before it loads data, or raise FLEETPS_TIMEOUT_S."
-            + alone
-            * (self.launcher.name != TORCHRUN)
+            f"calls fleet.init() before it loads data, or raise FLEETPS_TIMEOUT_S.{alone}"
         )
 
 

@@ -11,7 +11,7 @@ from fleetps.errors import ConfigurationError, ServerUnavailableError
 from fleetps.launch import own_servers
 from fleetps.launch.agent import Agent, JobRecord, NodeRecord
 from fleetps.launch.launchers import LOOPBACK, TORCHRUN, Launcher, has_process_group
-from fleetps.launch.rendezvous import Rendezvous, is_loopback
+from fleetps.launch.rendezvous import IF_ALONE, Rendezvous, is_loopback
 from fleetps.protocol.limits import MAX_SERVERS
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
@@ -25,14 +25,14 @@ class Launch:
         self._launcher, self._timeout_s = launcher, timeout_s
         self._rendezvous = Rendezvous(launcher, timeout_s)
         self._agent = agent = Agent() if launcher.name == TORCHRUN else None
-        self.attempt = agent and (int(launcher.node), agent.attempt)
+        self.attempt = (int(launcher.node), agent.attempt) if agent else None
         self.restarts = agent.restarts if agent else 0  # As this node counts them.
         self.restarts_alone = bool(agent and agent.restarts_alone)
         self.has_tables = False  # Whether a worker had any, before this one.
         self.is_embedded = False
         # The other nodes need this process's node, which a launcher ends once its workers have.
         self.is_needed = bool(agent) and launcher.nodes > 1 and env.text("LOCAL_RANK") == "0"
-        self._earlier = agent and agent.read()
+        self._earlier = agent.read() if agent else None
         self._job: JobRecord | None = None
         self._endpoints: list[str] = []
 
@@ -59,8 +59,8 @@ class Launch:
         if self.is_embedded and has_process_group() and not env.text("WORLD_SIZE"):
             raise ConfigurationError(
                 "this process began a job of its own before it joined torch's process group, so "
-                "each rank would train its own model. Call init_process_group() before fleetps. If "
-                "each process is a job of its own, set WORLD_SIZE=1 and RANK=0."
+                "each rank would train its own model. Call init_process_group() before fleetps. "
+                f"{IF_ALONE}"
             )
 
     def join_standalone(self) -> None:
@@ -88,7 +88,7 @@ class Launch:
         job = self._agree_on_job(fresh, node, nodes)
         while gone := self._find_gone(job):
             loss = f"{gone} has ended, perhaps with its node, so the job's tables are lost"
-            # Every node derives the same id, even one that comes with the older record to a new store.
+            # Every node derives the same id, even one that brings the older record to a new store.
             new_id = hashlib.sha256(job.id.encode()).hexdigest()[:16]
             successor = JobRecord(
                 new_id, job.secret, fresh.server_count, loss if self.has_tables else job.loss

@@ -1,0 +1,151 @@
+"""torchrun with several nodes that come, go, fail and finish apart. Each node is one agent."""
+
+import contextlib
+import time
+
+import psutil
+import pytest
+from resuming import SCRIPT, Resuming
+from support import JOBS, free_port, wait_until
+
+RENDEZVOUS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
+TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=1", "--local-addr=127.0.0.1"
+
+
+@pytest.fixture
+def job(processes):
+    return Resuming(processes)
+
+
+def elastic(processes, *arguments, **variables):
+    """Returns a function that starts one more node of the job."""
+    flags = "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=job"
+    endpoint = f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+
+    def start_node(is_host=False):
+        conf = f"--rdzv-conf={RENDEZVOUS},is_host={is_host}"
+        return processes.python(*TORCHRUN, *flags, endpoint, conf, SCRIPT, *arguments, **variables)
+
+    return start_node
+
+
+def static(processes, *arguments, launcher=TORCHRUN, **variables):
+    flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
+    return [
+        processes.python(*launcher, *flags, f"--node-rank={node}", *arguments, **variables)
+        for node in range(2)
+    ]
+
+
+def power_off(agent):
+    for process in [(root := psutil.Process(agent.pid)), *root.children(recursive=True)]:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+@pytest.mark.parametrize(("mode", "has_own_store"), [("async", 0), ("sync", 1)])
+def test_training_goes_on_from_the_live_tables_as_a_node_joins_and_leaves(
+    processes, job, mode, has_own_store
+):
+    start_node = elastic(processes, mode, "loads", TORCH_DISABLE_SHARE_RDZV_TCP_STORE=has_own_store)
+    first = start_node(is_host=True)
+    job.wait_for("trains", 1)
+    _, saved = job.save()
+    time.sleep(0.5)
+    second = start_node()
+    both = job.wait_for("trains", 3)[1:]
+    power_off(second)
+    job.wait_for("trains", 4)
+    job.tell("enough")
+    first.finish()
+
+    starts = job.notes("start")
+    assert [start["workers"] for start in starts] == [1, 2, 2, 1]
+    assert all(start["servers"] == starts[0]["servers"] for start in starts)
+    assert min(start["least"] for start in starts[1:3]) > saved
+    assert starts[3]["least"] >= max(note["most"] for note in both)
+    wait_until(lambda: not processes.alive(), "the servers end")
+
+
+def test_standalone_servers_are_not_rolled_back_when_a_node_joins(processes, job):
+    start_node = elastic(processes, "async", "loads", FLEETPS_ENDPOINTS=processes.serve()[0])
+    nodes = [start_node(is_host=True)]
+    job.wait_for("trains", 1)
+    _, saved = job.save()
+    time.sleep(0.5)
+    nodes.append(start_node())
+    job.wait_for("trains", 3)
+    job.tell("enough")
+    for node in nodes:
+        node.finish()
+    assert min(start["least"] for start in job.notes("start")[1:]) > saved
+
+
+@pytest.mark.parametrize("habit", ["loads", "never loads"])
+def test_a_shard_that_leaves_with_its_node_means_the_checkpoint_or_an_error(processes, job, habit):
+    start_node = elastic(processes, "async", habit)
+    first, second = start_node(is_host=True), start_node()
+    assert len(job.wait_for("trains", 2)[0]["servers"]) == 2, "the nodes did not start together"
+    least, most = job.save()
+    time.sleep(0.5)
+    power_off(second)
+    job.tell("enough" if habit != "loads" else "nothing")
+    if habit == "loads":
+        job.wait_for("trains", 3)
+        job.tell("enough")
+        assert "It goes back to the checkpoint" in first.finish()
+        again = job.notes("start")[2]
+        assert least <= again["least"] <= again["most"] <= most
+    else:
+        output = first.finish(succeeds=False)
+        assert "the job's tables are lost" in output
+        assert "fleet.load_model()" in output
+        assert len(job.notes("trains")) == 2
+    wait_until(lambda: not processes.alive(), "the servers end")
+
+
+def test_sync_mode_goes_on_when_static_rendezvous_restarts_one_node(processes, job):
+    nodes = static(processes, "--max-restarts=1", SCRIPT, "sync")
+    before = job.wait_for("trains", 2)
+    job.tell("die1")
+    job.wait_for("trains", 3)
+    job.tell("enough")
+    for node in nodes:
+        node.finish()
+    assert [start["rank"] for start in job.notes("start")[2:]] == [1]
+    assert job.notes("start")[2]["least"] >= before[0]["least"]
+
+
+def test_collectives_never_pair_a_restarted_node_with_one_that_went_on(processes, job):
+    nodes = static(processes, "--max-restarts=3", SCRIPT, "async", "sums")
+    job.wait_for("trains", 2)
+    job.tell("die1")
+    job.wait_for("trains", 4)
+    assert "torchrun restarted worker 1 but not worker 0" in nodes[0].output
+    assert sorted(note["rank"] for note in job.notes("trains")[2:]) == [0, 1]
+
+
+@pytest.mark.parametrize("early", [0, 1])
+def test_a_node_that_finishes_long_before_the_other_does_not_end_the_job(processes, early):
+    """torchrun's 300 s at its exit barrier have no flag, so this launcher makes them one."""
+    launcher = processes.folder / "impatient.py"
+    launcher.write_text(
+        "import functools, torch.distributed.launcher.api as api, torch.distributed.run as run\n"
+        "api.LocalElasticAgent = functools.partial(api.LocalElasticAgent, exit_barrier_timeout=1)\n"
+        "run.main()\n"
+    )
+    leave = f"3=if rank == {early}: fleet.stop_worker(); mark('left'); sys.exit()"
+    stay = "4=wait_for('left'); time.sleep(5)"
+    script = JOBS / "traced.py", "async", 6, leave, stay
+    for node in static(processes, *script, launcher=(launcher, *TORCHRUN[2:])):
+        node.finish()
+    result = (processes.folder / f"result{1 - early}.json").read_text()
+    assert '"global_step": 9' in result
+
+
+def test_uneven_sync_steps_before_torchs_barrier_name_the_cure(processes):
+    group = "0=import torch.distributed as dist; dist.init_process_group('gloo')"
+    script = JOBS / "traced.py", "sync", 3, group, "2=rank and dist.barrier()"
+    launcher = processes.torchrun(2, *script, GLOO_SOCKET_IFNAME="lo")
+    wait_until(lambda: "call fleet.barrier_worker() on every worker" in launcher.output, "advice")
+    assert "worker 1" in launcher.output
