@@ -81,7 +81,8 @@ def test_another_format_points_to_libsvm(path, format):
 
 
 @pytest.mark.parametrize(
-    ("format", "content"), [("slot:value", b"a:1 b:2 b:3\na:4\n"), ("multislot", b"1 1 2 2 3\n1 4 0")]
+    ("format", "content"),
+    [("slot:value", b"a:1 b:2 b:3\na:4\n"), ("multislot", b"1 1 2 2 3\n1 4 0")],
 )
 def test_a_missing_dense_slot_takes_its_default_or_is_refused(path, format, content):
     found = read(path, content, format, [SparseSlot("a"), DenseSlot("b", 2, default=0.5)])

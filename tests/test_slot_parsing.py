@@ -23,7 +23,7 @@ from slot_files import (
 )
 
 from fleetps import DenseSlot, FleetError, SlotDataset, SparseSlot, _native
-from fleetps.data.slots import Collator
+from fleetps.data.slots import Collator, native_specs
 
 BOM = b"\xef\xbb\xbf"
 GOOD = "click:1 counters:1 counters:2"

@@ -27,7 +27,6 @@ from fleetps.errors import (
 __version__ = "0.1.0"
 __all__ = [
     "Bags",
-    "WeightedBags",
     "Categorical",
     "CheckpointError",
     "ConfigurationError",
@@ -45,6 +44,7 @@ __all__ = [
     "SparseEmbeddingBag",
     "SparseSlot",
     "TableFullError",
+    "WeightedBags",
     "fleet",
     "hash_ids",
     "load_inference_model",

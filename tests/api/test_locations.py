@@ -40,9 +40,14 @@ class Training:
         return copy
 
 
+@pytest.fixture
+def training():
+    (started := Training()).go_on()
+    return started
+
+
 @pytest.mark.parametrize("name", ["memory://bucket/a [1]*/last/", "~/last"])
-def test_a_checkpoint_comes_back_and_makes_no_stray_folder(tmp_path, name):
-    training = Training()
+def test_a_checkpoint_comes_back_and_makes_no_stray_folder(training, tmp_path, name):
     for _ in range(2):
         oracle = training.go_on()
         fleet.save_persistables(name)
@@ -52,8 +57,8 @@ def test_a_checkpoint_comes_back_and_makes_no_stray_folder(tmp_path, name):
     assert [path.name for path in tmp_path.iterdir()] == ["home"] * name.startswith("~")
 
 
-def test_a_save_that_fails_at_any_write_leaves_the_last_one_whole(store, monkeypatch):
-    training, writes, url = Training(), [], "memory://bucket/last"
+def test_a_save_that_fails_at_any_write_leaves_the_last_one_whole(training, store, monkeypatch):
+    writes, url = [], "memory://bucket/last"
     oracle = training.go_on()
     fleet.save_persistables(url)
     files, pipe_file = len(store.find(url)), type(store).pipe_file
@@ -75,8 +80,8 @@ def test_a_save_that_fails_at_any_write_leaves_the_last_one_whole(store, monkeyp
     assert writes[-1].endswith("manifest.json")
 
 
-def test_serving_keeps_one_local_copy_and_mends_it(tmp_path):
-    training, (batch,) = Training(), batches(1)
+def test_serving_keeps_one_local_copy_and_mends_it(training, tmp_path):
+    (batch,) = batches(1)
     for _ in range(2):
         oracle = training.go_on()
         fleet.save_inference_model("memory://bucket/model")
@@ -89,8 +94,7 @@ def test_serving_keeps_one_local_copy_and_mends_it(tmp_path):
     assert fleetps.load_inference_model(Net(), "memory://bucket/model")(batch) == oracle(batch)
 
 
-def test_a_damaged_export_is_named_by_its_url(store):
-    Training().go_on()
+def test_a_damaged_export_is_named_by_its_url(training, store):
     fleet.save_inference_model("memory://bucket/model")
     name = store.glob("/bucket/model/*/*")[0]
     store.pipe(name, store.cat(name)[::-1])
@@ -112,10 +116,9 @@ def test_slot_files_are_found_by_a_pattern(folder):
 @pytest.mark.parametrize("save", SAVES)
 @pytest.mark.parametrize("folder", ["memory://bucket/site", "site"])
 @pytest.mark.parametrize("text", [json.dumps({"name": "an app"}), "[]", "not JSON", ""])
-def test_a_manifest_that_is_not_ours_is_never_overwritten(save, folder, text):
+def test_a_manifest_that_is_not_ours_is_never_overwritten(training, save, folder, text):
     with fsspec.open(f"{folder}/manifest.json", "w") as file:
         file.write(text)
-    Training().go_on()
     with pytest.raises(CheckpointError, match=r"site/manifest\.json is not from fleetps"):
         save(folder)
     files, path = fsspec.core.url_to_fs(folder)
@@ -133,8 +136,7 @@ def test_a_manifest_that_is_not_ours_is_never_overwritten(save, folder, text):
         ("nostore://bucket/x", "nostore://bucket/x.*Protocol not known"),
     ],
 )
-def test_a_url_that_cannot_be_used_is_refused_and_makes_no_folder(tmp_path, save, name, cause):
-    Training().go_on()
+def test_a_url_that_cannot_be_used_is_refused_and_makes_no_folder(training, tmp_path, save, name, cause):
     with pytest.raises(FleetError, match=cause) as caught:
         save(name)
     assert "hunter2" not in str(caught.value)
@@ -143,8 +145,7 @@ def test_a_url_that_cannot_be_used_is_refused_and_makes_no_folder(tmp_path, save
 
 @pytest.mark.skipif(bool(importlib.util.find_spec("s3fs")), reason="s3fs is installed")
 @pytest.mark.parametrize("save", SAVES)
-def test_a_missing_extra_is_named(save):
-    Training().go_on()
+def test_a_missing_extra_is_named(training, save):
     with pytest.raises(FleetError, match=r"s3://bucket/x.*Install s3fs.*\[s3\]"):
         save("s3://bucket/x")
 

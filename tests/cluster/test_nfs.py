@@ -6,7 +6,9 @@ from support import free_port
 from fleetps import fleet
 
 
-def test_saves_to_new_folders_succeed_though_each_server_remembers_that_they_were_missing(processes):
+def test_saves_to_new_folders_succeed_though_each_server_remembers_that_they_were_missing(
+    processes,
+):
     folder = processes.folder
     (folder / "disk").mkdir()
     (folder / "mount").mkdir()

@@ -150,7 +150,12 @@ def test_a_wrong_key_and_a_missing_bucket_are_named_and_the_key_is_not(store, pr
 
 @pytest.mark.parametrize("format", ["slot:value", "parquet"])
 def test_slot_files_are_read_by_a_pattern_in_a_loaders_workers(store, format):
-    schema = {"click": pa.float32(), "counters": pa.float32(), "7": pa.uint64(), "tags": pa.uint64()}
+    schema = {
+        "click": pa.float32(),
+        "counters": pa.float32(),
+        "7": pa.uint64(),
+        "tags": pa.uint64(),
+    }
     schema = pa.schema({name: pa.list_(kind) for name, kind in schema.items()})
     for part in range(3):
         with store.files.open(f"bucket/data/part-{part}", "wb") as file:
