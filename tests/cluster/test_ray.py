@@ -1,6 +1,7 @@
 """The MMoE example under Ray Train's `TorchTrainer`, on a cluster of two nodes."""
 
 import re
+import secrets
 import shutil
 import sys
 import tempfile
@@ -16,6 +17,7 @@ HEAD = f"{ADDRESSES[0]}:6379"
 def ray(machines, processes):
     """Gives the variables of a driver. Each node has one processor, and so one worker."""
     variables = {"RAY_USAGE_STATS_ENABLED": 0, "GLOO_SOCKET_IFNAME": "cable"}
+    variables |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex(32)}
     folder = tempfile.mkdtemp(prefix="ray")  # The path of a socket must be short.
     common = "--block", "--num-cpus=1", "--num-gpus=0", "--object-store-memory=100000000"
     head = "--head", "--include-dashboard=false", "--disable-usage-stats", f"--temp-dir={folder}"
