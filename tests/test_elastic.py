@@ -9,6 +9,8 @@ from resuming import SCRIPT, Resuming
 from support import JOBS, free_port, wait_until
 
 RENDEZVOUS = "last_call_timeout=1,keep_alive_interval=1,keep_alive_max_attempt=5"
+# Without this, torchrun itself fails to take in a new node.
+CAN_GROW = {"TORCH_DISABLE_SHARE_RDZV_TCP_STORE": 1}
 TORCHRUN = "-m", "torch.distributed.run", "--nproc-per-node=1", "--local-addr=127.0.0.1"
 
 
@@ -19,7 +21,7 @@ def job(processes):
 
 def elastic(processes, *arguments, **variables):
     """Returns a function that starts one more node of the job."""
-    flags = "--nnodes=1:2", "--max-restarts=3", "--rdzv-backend=c10d", "--rdzv-id=job"
+    flags = "--nnodes=1:2", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-id=job"
     endpoint = f"--rdzv-endpoint=127.0.0.1:{free_port()}"
 
     def start_node(is_host=False):
@@ -43,11 +45,9 @@ def power_off(agent):
             process.kill()
 
 
-@pytest.mark.parametrize(("mode", "has_own_store"), [("async", 0), ("sync", 1)])
-def test_training_goes_on_from_the_live_tables_as_a_node_joins_and_leaves(
-    processes, job, mode, has_own_store
-):
-    start_node = elastic(processes, mode, "loads", TORCH_DISABLE_SHARE_RDZV_TCP_STORE=has_own_store)
+@pytest.mark.parametrize("mode", ["async", "sync"])
+def test_training_goes_on_from_the_live_tables_as_a_node_joins_and_leaves(processes, job, mode):
+    start_node = elastic(processes, mode, "loads", **CAN_GROW)
     first = start_node(is_host=True)
     job.wait_for("trains", 1)
     _, saved = job.save()
@@ -55,6 +55,9 @@ def test_training_goes_on_from_the_live_tables_as_a_node_joins_and_leaves(
     second = start_node()
     both = job.wait_for("trains", 3)[1:]
     power_off(second)
+    job.tell("note")
+    assert job.wait_for("goes on", 1)[0]["workers"] == 2
+    job.tell("die0")  # torchrun counts its nodes again only when it restarts the workers.
     job.wait_for("trains", 4)
     job.tell("enough")
     first.finish()
@@ -68,7 +71,8 @@ def test_training_goes_on_from_the_live_tables_as_a_node_joins_and_leaves(
 
 
 def test_standalone_servers_are_not_rolled_back_when_a_node_joins(processes, job):
-    start_node = elastic(processes, "async", "loads", FLEETPS_ENDPOINTS=processes.serve()[0])
+    (endpoint,) = processes.serve(1, "--checkpoint-dir", processes.folder)
+    start_node = elastic(processes, "async", "loads", FLEETPS_ENDPOINTS=endpoint, **CAN_GROW)
     nodes = [start_node(is_host=True)]
     job.wait_for("trains", 1)
     _, saved = job.save()
@@ -81,15 +85,16 @@ def test_standalone_servers_are_not_rolled_back_when_a_node_joins(processes, job
     assert min(start["least"] for start in job.notes("start")[1:]) > saved
 
 
-@pytest.mark.parametrize("habit", ["loads", "never loads"])
-def test_a_shard_that_leaves_with_its_node_means_the_checkpoint_or_an_error(processes, job, habit):
-    start_node = elastic(processes, "async", habit)
+@pytest.mark.parametrize(("habit", "variables"), [("loads", CAN_GROW), ("never loads", {})])
+def test_a_shard_that_leaves_with_its_node_means_the_checkpoint_or_an_error(
+    processes, job, habit, variables
+):
+    start_node = elastic(processes, "async", habit, FLEETPS_TIMEOUT_S=12, **variables)
     first, second = start_node(is_host=True), start_node()
     assert len(job.wait_for("trains", 2)[0]["servers"]) == 2, "the nodes did not start together"
     least, most = job.save()
     time.sleep(0.5)
     power_off(second)
-    job.tell("enough" if habit != "loads" else "nothing")
     if habit == "loads":
         job.wait_for("trains", 3)
         job.tell("enough")

@@ -1,8 +1,8 @@
 """Counts up on the servers until the file `enough` appears, and notes what each start finds.
 
 Arguments: the mode, and any of `loads`, which goes on from the checkpoint if there is one, and
-`sums`, which makes a collective at every step. The file `save` has the first worker save, and the
-file `die` followed by a rank kills that worker.
+`sums`, which makes a collective at every step. The file `save` has the first worker save, `note`
+has it make a note five steps later, and `die` followed by a rank kills that worker.
 """
 
 import json
@@ -45,7 +45,7 @@ def takes(name):
 
 
 note("start")
-steps = 0
+steps, steps_at_note = 0, None
 while not Path("enough").exists() or steps < 5:
     optimizer.minimize(dense.sum() + table(ids).sum())
     if "sums" in habits:
@@ -56,6 +56,10 @@ while not Path("enough").exists() or steps < 5:
         note("saves")
         fleet.save_persistables("checkpoint")
         note("saved")
+    if rank == 0 and takes("note"):
+        steps_at_note = steps + 5
+    if steps == steps_at_note:
+        note("goes on")
     if takes(f"die{rank}"):
         os.kill(os.getpid(), 9)
     time.sleep(0.02)
