@@ -26,7 +26,7 @@ PROGRAMS = "fleetps", "python", "torchrun"
 
 
 def containers():
-    documents = [each for text in blocks("yaml").values() for each in yaml.safe_load_all(text)]
+    documents = list(yaml.safe_load_all((ROOT / "deploy/kubernetes.yaml").read_text()))
     pods = [each["spec"]["template"]["spec"] for each in documents if "template" in each["spec"]]
     return [container for pod in pods for container in pod["containers"]]
 
