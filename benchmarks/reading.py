@@ -11,6 +11,8 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import torch
 from timing import tabulate
 
@@ -88,13 +90,17 @@ def compare(title: str, calls: dict[str, Callable[[], object]], items: int, roun
     tabulate(title, times, "µs each", "speed", lambda first, each: first / each)
 
 
+def slots_of(sample: Sample) -> Slots:
+    return [
+        fleetps.SparseSlot(name) if name.isdigit() else fleetps.DenseSlot(name, len(values))
+        for name, values in sample.items()
+    ]
+
+
 def compare_readers(path: Path, samples: list[Sample], format: str, rounds: int) -> None:
     with (gzip.open if path.suffix == ".gz" else open)(path, "wt") as file:
         file.writelines(line_of(sample, format) + "\n" for sample in samples)
-    slots: Slots = [
-        fleetps.SparseSlot(name) if name.isdigit() else fleetps.DenseSlot(name, len(values))
-        for name, values in samples[0].items()
-    ]
+    slots = slots_of(samples[0])
     settings = {"format": format, "batch_size": BATCH_SIZE}
     ours = fleetps.SlotDataset(path, slots, **settings)
     shuffled = fleetps.SlotDataset(path, slots, shuffle_buffer=len(samples) // 4, **settings)
@@ -105,6 +111,17 @@ def compare_readers(path: Path, samples: list[Sample], format: str, rounds: int)
         f"SlotDataset, shuffle_buffer={len(samples) // 4}": lambda: deque(shuffled, 0),
     }
     compare(f"lines of {path.name}, as {format}", calls, len(samples), rounds)
+
+
+def compare_parquet(path: Path, samples: list[Sample], rounds: int) -> None:
+    """Against pyarrow's decoding of the same file, which makes no tensors."""
+    pq.write_table(pa.Table.from_pylist(samples), path)
+    ours = fleetps.SlotDataset(path, slots_of(samples[0]), format="parquet", batch_size=BATCH_SIZE)
+    calls = {
+        "pyarrow alone": lambda: pq.ParquetFile(path).read(use_threads=False),
+        "SlotDataset": lambda: deque(ours, 0),
+    }
+    compare(f"rows of {path.name}", calls, len(samples), rounds)
 
 
 def compare_hashes(draw: random.Random, rounds: int) -> None:
@@ -135,4 +152,5 @@ def run(rounds: int) -> None:
             ("clicks.gz", clicks, "slot:value"),
         ]:
             compare_readers(Path(folder, name), samples, format, rounds)
+        compare_parquet(Path(folder, "clicks.parquet"), clicks, rounds)
     compare_hashes(draw, rounds)
