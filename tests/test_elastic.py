@@ -31,10 +31,10 @@ def elastic(processes, *arguments, **variables):
     return start_node
 
 
-def static(processes, *arguments, launcher=TORCHRUN, **variables):
+def static(processes, *arguments, **variables):
     flags = "--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}"
     return [
-        processes.python(*launcher, *flags, f"--node-rank={node}", *arguments, **variables)
+        processes.python(*TORCHRUN, *flags, f"--node-rank={node}", *arguments, **variables)
         for node in range(2)
     ]
 
@@ -130,22 +130,53 @@ def test_collectives_never_pair_a_restarted_node_with_one_that_went_on(processes
     assert sorted(note["rank"] for note in job.notes("trains")[2:]) == [0, 1]
 
 
-@pytest.mark.parametrize("early", [0, 1])
-def test_a_node_that_finishes_long_before_the_other_does_not_end_the_job(processes, early):
+@pytest.mark.parametrize(("early", "backend"), [(0, "static"), (1, "static"), (0, "c10d")])
+def test_a_node_that_finishes_long_before_the_other_does_not_end_the_job(processes, early, backend):
     """torchrun's 300 s at its exit barrier have no flag, so this launcher makes them one."""
-    launcher = processes.folder / "impatient.py"
-    launcher.write_text(
+    (launcher := processes.folder / "impatient.py").write_text(
         "import functools, torch.distributed.launcher.api as api, torch.distributed.run as run\n"
         "api.LocalElasticAgent = functools.partial(api.LocalElasticAgent, exit_barrier_timeout=1)\n"
         "run.main()\n"
     )
-    leave = f"3=if rank == {early}: fleet.stop_worker(); mark('left'); sys.exit()"
-    stay = "4=wait_for('left'); time.sleep(5)"
-    script = JOBS / "traced.py", "async", 6, leave, stay
-    for node in static(processes, *script, launcher=(launcher, *TORCHRUN[2:])):
-        node.finish()
-    result = (processes.folder / f"result{1 - early}.json").read_text()
-    assert '"global_step": 9' in result
+    leave = "3=if os.environ['EARLY'] == 'True': fleet.stop_worker(); mark('left'); sys.exit()"
+    train_on = "4=wait_for('left'); time.sleep(4)"
+    evaluate = (
+        "end=fleet.stop_worker(); time.sleep(4); print('sum', dense.sum().item()); sys.exit()"
+    )
+    script = JOBS / "traced.py", "async", 6, leave, train_on, evaluate
+    flags = "--nnodes=2", f"--rdzv-backend={backend}", f"--rdzv-endpoint=127.0.0.1:{free_port()}"
+    nodes = [
+        processes.python(
+            launcher, *TORCHRUN[2:], *flags, f"--node-rank={node}",
+            f"--rdzv-conf=is_host={node == 0}", *script, EARLY=node == early,
+        )
+        for node in range(2)
+    ]  # fmt: skip
+    assert "sum 9000.0" in nodes[1 - early].finish()
+    nodes[early].finish()
+
+
+def test_a_restarted_script_with_no_steps_left_does_not_end_on_lost_tables(processes):
+    kill = "import psutil; [each.kill() for each in psutil.Process().children()]; die()"
+    script = JOBS / "traced.py", "async", 2
+    plot = (
+        "0=if Path('once').exists(): fleet.stop_worker(); sys.exit()",
+        f"end=mark('once'); {kill}",
+    )
+    output = processes.torchrun(1, "--max-restarts=1", *script, *plot).finish(succeeds=False)
+    assert "tables are lost, and the model has its initial values again" in output
+
+
+def test_a_node_that_has_no_worker_does_not_hold_the_others_up(processes):
+    (script := processes.folder / "roles.py").write_text(
+        "import os\n"
+        "from fleetps import fleet\n"
+        "if os.environ['RANK'] == '1':\n"
+        "    fleet.init(fleet.UserDefinedRoleMaker(current_id=0, role=fleet.Role.WORKER,\n"
+        "        worker_num=1, server_endpoints=[os.environ['SERVER']]))\n"
+        "    print('sum', fleet.metrics.sum(3))\n"
+    )
+    assert "sum 3" in static(processes, script, SERVER=processes.serve()[0])[1].finish()
 
 
 def test_uneven_sync_steps_before_torchs_barrier_name_the_cure(processes):

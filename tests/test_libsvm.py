@@ -100,3 +100,14 @@ def test_a_default_is_one_finite_number(default):
 def test_only_libsvm_has_weights(path):
     with pytest.raises(ConfigurationError, match="only libsvm has weights"):
         read(path, b"a:1\n", "slot:value", [SparseSlot("a", weighted=True)])
+
+
+def test_a_field_of_several_numbers_is_refused_since_its_order_is_open(path):
+    with pytest.raises(ConfigurationError, match=r"any order.*weighted=True"):
+        read(path, b"1 0:1:0.5 0:0:0.25\n", "libsvm", [LABEL, DenseSlot("0", 2)])
+
+
+def test_a_misspelt_dense_slot_with_a_default_is_warned_of(path, caplog):
+    slots = [DenseSlot("clik", default=0), DenseSlot("age", default=0)]
+    read(path, b"click:1\nclick:0\nclick:1 age:3\n", "slot:value", slots)
+    assert "The slots ['clik'] had no id" in caplog.text

@@ -112,3 +112,9 @@ def test_the_missing_extra_is_named(path, monkeypatch):
     monkeypatch.delitem(sys.modules, "fleetps.data.parquet", raising=False)
     with pytest.raises(ConfigurationError, match=r"needs pyarrow.*\[parquet\]"):
         SlotDataset(path, [SparseSlot("a")], format="parquet", batch_size=1)
+
+
+@pytest.mark.parametrize("kind", ["string", "large_string", "string_view", "binary"])
+def test_every_kind_of_text_gives_the_same_ids(path, kind):
+    found = samples_in(dataset(path, {"a": pa.array(["x", None], kind)}, [SparseSlot("a")]))
+    assert found == [{"a": hashed("x", "a")}, {"a": []}]

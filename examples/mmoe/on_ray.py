@@ -8,12 +8,9 @@ from pathlib import Path
 
 import data
 import kuairand
-import ray
 import torch
 import train
 from model import MMoE
-from ray.train import FailureConfig, RunConfig, ScalingConfig
-from ray.train.torch import TorchTrainer
 
 from fleetps import fleet
 
@@ -44,14 +41,11 @@ def work(config: dict[str, argparse.Namespace]) -> None:
         (args.storage / "result.txt").write_text(train.evaluate(model, test_set))
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--workers", type=int, default=2)
-    parser.add_argument("--storage", type=Path, required=True, help="a folder that all nodes share")
-    args = train.parse_arguments(parser)
-    if args.baseline:
-        parser.error("--baseline is one process: use train.py")
-    args.storage, args.data = args.storage.resolve(), args.data and args.data.resolve()
+def fit(args: argparse.Namespace) -> None:
+    import ray  # `--help` works without it.
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
     ray.init(runtime_env={"working_dir": str(Path(__file__).parent)})
     TorchTrainer(
         work,
@@ -61,6 +55,17 @@ def main() -> None:
             storage_path=str(args.storage), failure_config=FailureConfig(max_failures=3)
         ),
     ).fit()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--workers", type=int, default=2)
+    parser.add_argument("--storage", type=Path, required=True, help="a folder that all nodes share")
+    args = train.parse_arguments(parser)
+    if args.baseline:
+        parser.error("--baseline is one process: use train.py")
+    args.storage, args.data = args.storage.resolve(), args.data and args.data.resolve()
+    fit(args)
     print((args.storage / "result.txt").read_text())
 
 

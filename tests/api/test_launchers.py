@@ -44,11 +44,11 @@ def test_ranks_train_one_model_and_leave_no_server(processes, launcher):
     wait_until(lambda: not processes.alive(), "the servers end")
 
 
-@pytest.mark.parametrize("scheme", ["tcp", "file"])
-def test_the_processes_of_mp_spawn_train_one_model(processes, scheme):
+@pytest.mark.parametrize(("scheme", "platform"), [("tcp", {}), ("file", {"WORLD_SIZE": 1})])
+def test_the_processes_of_mp_spawn_train_one_model(processes, scheme, platform):
     place = f"127.0.0.1:{free_port()}" if scheme == "tcp" else processes.folder / "store"
     spawner = JOBS / "spawned.py", f"{scheme}://{place}"
-    processes.python(*spawner, *SCRIPT, GLOO_SOCKET_IFNAME="lo").finish()
+    processes.python(*spawner, *SCRIPT, GLOO_SOCKET_IFNAME="lo", **platform).finish()
     assert processes.results(2) == ONE_MODEL
     wait_until(lambda: not processes.alive(), "the servers end")
 
@@ -63,7 +63,8 @@ def test_a_process_group_can_be_made_after_fleet_init(processes):
 
 def test_a_rank_that_began_alone_before_its_process_group_is_refused(processes):
     method = f"tcp://127.0.0.1:{free_port()}"
-    group = "0=import torch.distributed as d; d.init_process_group('gloo', {!r}, None, 2, {})"
+    group = "0=os.environ['WORLD_SIZE'] = '2'; import torch.distributed as d; "
+    group += "d.init_process_group('gloo', {!r}, None, 2, {})"
     scripts = [(*SCRIPT, group.format(method, rank)) for rank in range(2)]
     for worker in [processes.python(*script, GLOO_SOCKET_IFNAME="lo") for script in scripts]:
         assert "Call init_process_group() before fleetps" in worker.finish(succeeds=False)
@@ -96,9 +97,9 @@ def test_the_rank_that_started_the_servers_stays_until_the_others_have_finished(
     [
         {"SLURM_JOB_ID": 7, "SLURM_NTASKS": 8, "SLURM_PROCID": 0},  # A batch script.
         {"SLURM_ARRAY_TASK_ID": 3, "SLURM_ARRAY_TASK_COUNT": 8, **slurm(0, size=1)},
-        {"SLURM_PTY_PORT": 4000, **slurm(0, size=8)},  # The shell of `srun --pty`.
         {"WORLD_SIZE": 1, "RANK": 0, **slurm(5, size=8)},
-        {"WORLD_SIZE": 1, "RANK": 0, **open_mpi(1)},
+        {"FLEETPS_ALONE": 1, **open_mpi(1)},
+        {"FLEETPS_ALONE": 1, "TORCHELASTIC_RUN_ID": "job", **env(1)},
     ],
 )
 def test_a_lone_script_is_a_job_of_one(monkeypatch, variables):
@@ -135,3 +136,10 @@ def test_a_taken_port_is_named(monkeypatch, processes):
     set_variables(monkeypatch, slurm(0) | {"MASTER_PORT": endpoint.rpartition(":")[2]})
     with pytest.raises(ConfigurationError, match=f"store at {endpoint} .*Set MASTER_PORT"):
         fleet.init()
+
+
+def test_a_role_maker_overrules_the_launchers_variables(monkeypatch, processes):
+    set_variables(monkeypatch, {"WORLD_SIZE": 2})
+    place = {"current_id": 0, "role": fleet.Role.WORKER, "worker_num": 1}
+    fleet.init(fleet.UserDefinedRoleMaker(**place, server_endpoints=processes.serve()))
+    assert fleet.metrics.sum(3) == 3

@@ -102,12 +102,13 @@ def test_a_damaged_export_is_named_by_its_url(training, store):
         fleetps.load_inference_model(Net(), "memory://bucket/model")
 
 
-@pytest.mark.parametrize("folder", ["memory://bucket/data", "~/data"])
+@pytest.mark.parametrize("folder", ["memory://bucket/day=1/hour=2", "~/data"])
 def test_slot_files_are_found_by_a_pattern(folder):
     for part in range(2):
         with fsspec.open(f"{folder}/part-{part}", "wb") as file:
             file.write(text_of(SAMPLES, "slot:value"))
-    dataset = fleetps.SlotDataset(f"{folder}/part-*", SLOTS, format="slot:value", batch_size=2)
+    pattern = folder.replace("1", "?") + "/part-*"
+    dataset = fleetps.SlotDataset(pattern, SLOTS, format="slot:value", batch_size=2)
     assert samples_in(dataset) == SAMPLES * 2
     with pytest.raises(ConfigurationError, match="is a folder"):
         fleetps.SlotDataset(folder, SLOTS, format="slot:value", batch_size=2)
@@ -130,13 +131,18 @@ def test_a_manifest_that_is_not_ours_is_never_overwritten(training, save, folder
     ("name", "cause"),
     [
         (Path("s3://bucket/x"), "went through pathlib.Path"),
+        (Path("memory://bucket/x"), "went through pathlib.Path"),
+        (Path("file:///tmp/x"), "went through pathlib.Path"),
+        ("file://~/x", "names a host"),
         ("memory://user:hunter2@bucket/x", "has a password"),
         ("memory://bucket/x?token=hunter2", "a query"),
         ("memory://bucket/../x", "not a plain URL"),
         ("nostore://bucket/x", "nostore://bucket/x.*Protocol not known"),
     ],
 )
-def test_a_url_that_cannot_be_used_is_refused_and_makes_no_folder(training, tmp_path, save, name, cause):
+def test_a_url_that_cannot_be_used_is_refused_and_makes_no_folder(
+    training, tmp_path, save, name, cause
+):
     with pytest.raises(FleetError, match=cause) as caught:
         save(name)
     assert "hunter2" not in str(caught.value)
@@ -161,3 +167,19 @@ def test_a_standalone_server_takes_no_url_outside_its_folder(processes):
     training.go_on()
     fleet.load_model("memory://bucket/runs/last")
     assert_same(training.model, oracle, tolerance=0)
+
+
+def test_a_file_url_is_its_path(training, tmp_path):
+    fleet.save_persistables((tmp_path / "my run").as_uri())
+    fleet.save_persistables(f"file://localhost{tmp_path}/other")
+    assert sorted(path.parent.name for path in tmp_path.rglob("manifest.json")) == [
+        "my run",
+        "other",
+    ]
+
+
+def test_a_cache_that_cannot_be_written_names_its_variable(training, tmp_path):
+    fleet.save_inference_model("memory://bucket/model")
+    (tmp_path / "cache").touch()
+    with pytest.raises(CheckpointError, match="Set XDG_CACHE_HOME"):
+        fleetps.load_inference_model(Net(), "memory://bucket/model")

@@ -155,7 +155,7 @@ def test_a_user_defined_role_maker_joins_standalone_servers(processes):
         ({"FLEETPS_TIMEOUT_S": "soon"}, "FLEETPS_TIMEOUT_S is 'soon'"),
         ({"RANK": "2", "WORLD_SIZE": "2"}, "RANK is 2"),
         ({"WORLD_SIZE": "2"}, "RANK is not set"),
-        ({"RANK": "0", "WORLD_SIZE": "2"}, "torchrun did not start this process"),
+        ({"RANK": "0", "WORLD_SIZE": "2"}, "FLEETPS_ENDPOINTS"),
         (PADDLE | {"TRAINING_ROLE": "WORKER"}, "TRAINING_ROLE is 'WORKER'"),
         (PADDLE | {"PADDLE_TRAINER_ID": "3"}, "PADDLE_TRAINER_ID is 3"),
         (PADDLE | {"PADDLE_TRAINERS_NUM": ""}, "PADDLE_TRAINERS_NUM is not set"),

@@ -1,7 +1,8 @@
 """A shared folder that remembers failed lookups, as NFS does. FUSE stands in for its client."""
 
+from pathlib import Path
+
 import torch
-from support import free_port
 
 from fleetps import fleet
 
@@ -16,12 +17,14 @@ def test_saves_to_new_folders_succeed_though_each_server_remembers_that_they_wer
     # Each server has its own mount, and so its own memory of lookups.
     processes.prefix = "unshare", "--mount", "sh", "-c", mount, "sh"
     flags = "--checkpoint-dir", folder / "mount"
-    fleet.init(servers=[processes.serve(1, *flags, port=free_port())[0] for _ in range(3)])
+    fleet.init(servers=processes.serve(3, *flags))
     table = torch.nn.Embedding(100, 2, sparse=True)
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(table.parameters(), lr=1))
     ids = torch.arange(100)
     for number in range(10):
         optimizer.minimize(table(ids).sum())
+        for server in processes.started[1:3]:
+            assert not Path(f"/proc/{server.pid}/root{folder}/mount/new{number}").exists()
         fleet.save_persistables(f"new{number}/checkpoint")
     saved = table(ids).detach()
     optimizer.minimize(table(ids).sum())

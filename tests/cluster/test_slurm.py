@@ -2,6 +2,8 @@
 
 import os
 import re
+import shlex
+import sys
 
 import pytest
 from machines import ADDRESSES
@@ -112,3 +114,12 @@ def test_a_lone_script_and_the_tasks_of_an_array_are_jobs_of_one(slurm, processe
     (job := Resuming(processes)).tell("enough")
     slurm.finish(slurm.submit(*(flag.format(SCRIPT) for flag in flags)))
     assert [(end["workers"], end["most"]) for end in job.notes("end")] == [(1, 5)] * jobs
+
+
+@pytest.mark.parametrize(("command", "workers"), [("python", 1), ("srun --overlap python", 2)])
+def test_an_interactive_shell_is_lone_and_its_steps_are_not(slurm, processes, command, workers):
+    (job := Resuming(processes)).tell("enough")
+    in_shell = f'[ "$SLURM_PROCID" != 0 ] || {command} {SCRIPT} async'
+    srun = shlex.join(["srun", "--ntasks=2", "--pty", "sh", "-c", in_shell])
+    slurm.do(sys.executable, "-c", "import pty, sys; pty.spawn(['sh', '-c', sys.argv[1]])", srun)
+    assert [end["workers"] for end in job.notes("end")] == [workers] * workers

@@ -13,14 +13,19 @@ from fleetps.transport.secret import Secret
 from fleetps.transport.zmq_client import WorkerSockets
 
 
-def ask(endpoints: Sequence[Endpoint], timeout_s: float) -> list[dict[str, Any]]:
-    secret, deadline = Secret.from_environment(), time.monotonic() + timeout_s
+def ask(
+    endpoints: Sequence[Endpoint],
+    timeout_s: float,
+    secret: Secret | None = None,
+    question: m.AskStatus | None = None,
+) -> list[dict[str, Any]]:
+    secret, deadline = secret or Secret.from_environment(), time.monotonic() + timeout_s
     with contextlib.ExitStack() as stack:
         stack.callback((context := make_context()).destroy, 0)
         each = [WorkerSockets(context, [str(endpoint)], secret) for endpoint in endpoints]
         for sockets in each:
             stack.callback(sockets.close, 0)
-            sockets.send(0, sockets.pack(0, m.AskStatus()))
+            sockets.send(0, sockets.pack(0, question or m.AskStatus()))
         return [{"endpoint": s.endpoints[0]} | _answer(s, deadline) for s in each]
 
 

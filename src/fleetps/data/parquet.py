@@ -101,6 +101,8 @@ class _Rows:
     def sparse(self, slot: SparseSlot) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Returns the ids end to end, and the row of each. A null is no id."""
         values, owners = self._flat(slot)
+        if str(values.type) in _TEXTS:
+            values = values.cast(pa.large_binary())
         if values.null_count:
             values, owners = values.drop_null(), owners[_numpy(values.is_valid())]
         if not len(values):
@@ -113,7 +115,7 @@ class _Rows:
                 "integers or strings. Declare fractions as a DenseSlot. pandas makes floats of "
                 "integers with a gap, unless their dtype is 'Int64'."
             )
-        coded = values.cast(pa.large_binary()).dictionary_encode()
+        coded = values.dictionary_encode()
         return hash_ids(_numpy(coded.dictionary), slot.name).numpy()[_numpy(coded.indices)], owners
 
     def dense(self, slot: DenseSlot) -> NDArray[np.float32]:

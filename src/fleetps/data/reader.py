@@ -68,8 +68,9 @@ class Reader:
         """A misspelt name is no error, since a slot may be empty."""
         if self._collator.samples and (absent := self._collator.empty_slots()):
             log.warning(
-                "The slots %s had no id in the first reader's %d samples. Check their names "
-                "and format= against the files.", reprlib.repr(absent), self._collator.samples,
+                "The slots %s had no id in the first reader's %d samples, or only their default. "
+                "Check their names and format= against the files.",
+                reprlib.repr(absent), self._collator.samples,
             )  # fmt: skip
 
     def _read_parquet(self, file: io.BufferedReader, piece: Piece) -> Iterator[Batch]:

@@ -119,6 +119,11 @@ def check_slots(slots: Iterable[Slot], format: Format) -> tuple[Slot, ...]:
             "the first slot takes a libsvm line's label, but it is '*'. Declare "
             "fleetps.DenseSlot('label') before it."
         )
+    if format == "libsvm" and (wide := [slot for slot in slots[1:] if width_of(slot) > 1]):
+        raise ConfigurationError(
+            f"slot {wide[0].name!r} has a width over 1, but a libsvm line may list a field's "
+            "features in any order. Declare it as a SparseSlot with weighted=True."
+        )
     return slots
 
 
@@ -152,11 +157,15 @@ class Collator:
         self._sparse = [slot.name for slot in slots if isinstance(slot, SparseSlot)]
         self._dense = {slot.name: slot.width for slot in slots if isinstance(slot, DenseSlot)}
         self._weighted = _weighted(slots)
+        # The dense slots that have had nothing but their default.
+        self._unseen = {s.name: s.default for s in slots if isinstance(s, DenseSlot)}
+        self._unseen = {name: value for name, value in self._unseen.items() if value is not None}
         self.samples, self._id_counts = 0, np.zeros(len(self._sparse), np.int64)
 
     def empty_slots(self) -> list[str]:
-        """The sparse slots that have had no id in any batch."""
-        return [name for name, ids in zip(self._sparse, self._id_counts, strict=True) if not ids]
+        """The slots that have had no id, or only their default, in any batch."""
+        counts = zip(self._sparse, self._id_counts, strict=True)
+        return [name for name, ids in counts if not ids] + list(self._unseen)
 
     def take(self, batcher: _native.SlotBatcher) -> Batch:
         rows, integers, sizes, numbers = batcher.take()
@@ -173,4 +182,6 @@ class Collator:
         for name, width in self._dense.items():
             batch[name] = dense.as_strided((rows, width), (width, 1), start)
             start += rows * width
+        for name in [name for name, value in self._unseen.items() if (batch[name] != value).any()]:
+            del self._unseen[name]
         return batch

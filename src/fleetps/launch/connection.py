@@ -9,7 +9,7 @@ from typing import Any
 from fleetps.client.client import KEEP_ALIVE_INTERVAL_S, Client
 from fleetps.coordinator.membership import State
 from fleetps.launch import linger
-from fleetps.launch.launchers import find_launcher, has_process_group
+from fleetps.launch.launchers import Launcher, find_launcher, has_process_group, is_torchrun
 from fleetps.launch.ranks import Rank
 from fleetps.launch.start import Launch
 from fleetps.protocol.placement import Placement
@@ -28,7 +28,11 @@ class Connection:
     def __init__(self, rank: Rank, timeout_s: float) -> None:
         self._context, self._closing = make_context(), threading.Event()
         self._embedded: list[threading.Thread] = []
-        launcher = find_launcher()
+        # With standalone servers the rank may be the script's own, and only torchrun matters.
+        is_given = isinstance(rank.servers, tuple) and not is_torchrun()
+        launcher = (
+            Launcher("the script", rank.index, rank.worker_num) if is_given else find_launcher()
+        )
         self.launch = Launch(launcher, timeout_s)
         if isinstance(rank.servers, tuple):
             endpoints, secret = list(map(str, rank.servers)), Secret.from_environment()
@@ -38,7 +42,8 @@ class Connection:
             self.launch.is_embedded = True
         else:
             endpoints, secret = self.launch.find_servers(rank.servers)
-        self._secret = secret
+        self._secret, self._worker = secret, rank.index
+        self._finishing: linger.Finishing | None = None
         sockets = WorkerSockets(self._context, endpoints, secret)
         self.client = Client(sockets, Placement.one_shard_each(len(endpoints)), rank.index, span)
         self.client.advise = _advise
@@ -52,7 +57,14 @@ class Connection:
             thread.join(timeout_s)
         self._context.destroy()
 
+    def note_finishing(self) -> None:
+        """The script may have more to do, and torchrun would end it if another node left."""
+        if self.launch.has_other_agents and not self.client.failure:
+            self._finishing = linger.Finishing(self.client.endpoints[0], self._secret, self._worker)
+
     def linger_at_exit(self, timeout_s: float) -> None:
+        if self._finishing:
+            self._finishing.end()
         if self.launch.is_needed:
             may_restart = self.launch.attempt is not None
             linger.at_exit(self.client.endpoints[0], self._secret, timeout_s, may_restart)

@@ -1,5 +1,6 @@
 """What a launcher tells each process: its rank, the number of ranks, and where they can meet."""
 
+import contextlib
 import re
 import zlib
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ from fleetps.util import env
 
 LOOPBACK = "127.0.0.1"
 TORCHRUN, PROCESS_GROUP = "torchrun", "the process group"
-TORCHRUN_MARK = "TORCHELASTIC_RUN_ID"
+TORCHRUN_MARK, ALONE = "TORCHELASTIC_RUN_ID", "FLEETPS_ALONE"
 
 # These lie below torchrun's default ports, and those that Linux gives to outgoing connections.
 _PORTS = range(15_000, 29_000)
@@ -40,19 +41,27 @@ class Launcher:
 
 
 def find_launcher() -> Launcher:
-    """`WORLD_SIZE` and `RANK` overrule the others, so `WORLD_SIZE=1` makes any process lone."""
-    if env.text(TORCHRUN_MARK):
+    if env.is_on(ALONE):
+        return Launcher(ALONE, 0, 1)
+    if is_torchrun():
         nodes = env.number("GROUP_WORLD_SIZE", 1, MAX_WORKERS, default=1)
         node = env.number("GROUP_RANK", 0, nodes - 1, default=0)
         return Launcher(TORCHRUN, *_place("RANK", "WORLD_SIZE"), nodes, str(node))
-    other = _process_group() or _open_mpi() or _other_mpi() or _slurm()
-    if other and all(
+    # Some platforms count nodes in WORLD_SIZE, and a script then spawns the real ranks.
+    if (group := _process_group()) and not env.text("FLEETPS_ENDPOINTS"):
+        return group
+    other = group or _open_mpi() or _other_mpi() or _slurm()
+    if other and all(  # Otherwise the user has chosen other ranks.
         env.text(name) in ("", str(value))
         for name, value in (("RANK", other.rank), ("WORLD_SIZE", other.size))
     ):
         return other
     rank, size = _place("RANK", "WORLD_SIZE")
     return Launcher("WORLD_SIZE", rank, size, _nodes(size, "LOCAL_WORLD_SIZE"))
+
+
+def is_torchrun() -> bool:
+    return bool(env.text(TORCHRUN_MARK)) and not env.is_on(ALONE)
 
 
 def has_process_group() -> bool:
@@ -85,13 +94,22 @@ def _other_mpi() -> Launcher | None:
 
 def _slurm() -> Launcher | None:
     """A batch script or a shell in an allocation has `SLURM_NTASKS` too, but is no step's task."""
-    if not env.text("SLURM_STEP_NUM_TASKS") or env.text("SLURM_PTY_PORT"):
+    if not env.text("SLURM_STEP_NUM_TASKS"):
         return None
     rank, size = _place("SLURM_PROCID", "SLURM_STEP_NUM_TASKS")
+    # The shell of `srun --pty` is lone. A step that it starts has its variables, but no terminal.
+    if rank == 0 and env.text("SLURM_PTY_PORT") and _has_terminal():
+        return None
     nodes = env.number("SLURM_STEP_NUM_NODES", 1, MAX_WORKERS, default=0)
     job = ".".join(map(env.text, ("SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT")))
     host = LOOPBACK if nodes == 1 else _first_host(env.text("SLURM_STEP_NODELIST"))
     return Launcher("srun", rank, size, nodes or 1, env.text("SLURM_NODEID"), job, host)
+
+
+def _has_terminal() -> bool:
+    with contextlib.suppress(OSError), open("/dev/tty", "rb"):
+        return True
+    return False
 
 
 def _first_host(listed: str) -> str:

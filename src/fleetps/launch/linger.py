@@ -1,4 +1,4 @@
-"""Keeps a finished worker's process, and so its node, until the job's other workers have stopped.
+"""Keeps a finished worker's process, and so its node, until the job's other workers have ended.
 
 A launcher may end a node's servers with its last worker. torchrun also ends its store 300 s later,
 and that ends the other nodes. The waiting is done by a small child, which runs this module.
@@ -6,16 +6,42 @@ and that ends the other nodes. The waiting is done by a small child, which runs 
 
 import os
 import sys
+import threading
 import time
 
 from fleetps import _native
 from fleetps.client.status import ask
 from fleetps.launch.own_servers import is_gone
 from fleetps.protocol.limits import PEER_TIMEOUT_S
+from fleetps.protocol.messages import AskStatus
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
 
-_POLL_S, _ANSWER_S, _LOG_S = 0.25, 2.0, 15.0
+_POLL_S, _ANSWER_S, _REPORT_S, _LOG_S = 0.25, 2.0, 10.0, 15.0
+
+
+class Finishing:
+    """Tells server 0 that a worker's script goes on after `stop_worker()`, until `end`."""
+
+    def __init__(self, endpoint: str, secret: Secret, worker: int) -> None:
+        self._endpoint, self._secret = Endpoint.parse(endpoint, "the job"), secret
+        self._worker, self._ended = worker, threading.Event()
+        self._report()
+        self._thread = threading.Thread(target=self._repeat, name="fleetps-finishing", daemon=True)
+        self._thread.start()
+
+    def end(self) -> None:
+        self._ended.set()
+        self._thread.join()
+        self._report()
+
+    def _repeat(self) -> None:
+        while not self._ended.wait(_REPORT_S):
+            self._report()
+
+    def _report(self) -> None:
+        question = AskStatus(finishing=self._worker, has_ended=self._ended.is_set())
+        ask([self._endpoint], _ANSWER_S, self._secret, question)
 
 
 def at_exit(endpoint: str, secret: Secret, timeout_s: float, may_restart: bool) -> None:
@@ -36,7 +62,7 @@ def _wait(endpoint: Endpoint, timeout_s: float, absent_states: list[str]) -> Non
             absent = (each["worker"] for each in workers if each["state"] in absent_states)
             absent_since = {worker: absent_since.get(worker, now) for worker in absent}
             awaited = [worker for worker, since in absent_since.items() if now < since + timeout_s]
-            awaited += [
+            awaited += server["finishing"] + [
                 each["worker"]
                 for each in workers
                 if each["state"] == "running" and each["last_request_s"] < PEER_TIMEOUT_S

@@ -11,11 +11,11 @@ from pathlib import Path
 import torch.distributed as dist
 
 from fleetps.errors import ConfigurationError, ServerUnavailableError
-from fleetps.launch.launchers import LOOPBACK, PROCESS_GROUP, TORCHRUN, Launcher
+from fleetps.launch.launchers import ALONE, LOOPBACK, PROCESS_GROUP, TORCHRUN, Launcher
 from fleetps.transport.endpoint import Endpoint
 from fleetps.util import env, torch_compat
 
-IF_ALONE = "If each process is a job of its own, set WORLD_SIZE=1 and RANK=0."
+IF_ALONE = f"If each process is a job of its own, set {ALONE}=1."
 
 _POLL_S = 0.02
 

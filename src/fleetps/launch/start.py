@@ -2,6 +2,7 @@
 
 import contextlib
 import hashlib
+import logging
 import os
 import secrets
 
@@ -10,12 +11,16 @@ import msgspec
 from fleetps.errors import ConfigurationError, ServerUnavailableError
 from fleetps.launch import own_servers
 from fleetps.launch.agent import Agent, JobRecord, NodeRecord
-from fleetps.launch.launchers import LOOPBACK, TORCHRUN, Launcher, has_process_group
+from fleetps.launch.launchers import ALONE, LOOPBACK, TORCHRUN, Launcher, has_process_group
 from fleetps.launch.rendezvous import IF_ALONE, Rendezvous, is_loopback
 from fleetps.protocol.limits import MAX_SERVERS
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
 from fleetps.util import env
+
+log = logging.getLogger("fleetps")
+
+_MEETING_S = 10.0
 
 
 class Launch:
@@ -30,8 +35,9 @@ class Launch:
         self.restarts_alone = bool(agent and agent.restarts_alone)
         self.has_tables = False  # Whether a worker had any, before this one.
         self.is_embedded = False
+        self.has_other_agents = bool(agent) and launcher.nodes > 1
         # The other nodes need this process's node, which a launcher ends once its workers have.
-        self.is_needed = bool(agent) and launcher.nodes > 1 and env.text("LOCAL_RANK") == "0"
+        self.is_needed = self.has_other_agents and env.text("LOCAL_RANK") == "0"
         self._earlier = agent.read() if agent else None
         self._job: JobRecord | None = None
         self._endpoints: list[str] = []
@@ -48,15 +54,19 @@ class Launch:
     def note_tables(self) -> None:
         self._record(has_tables=True)
 
-    def check_training(self, has_loaded: bool) -> None:
-        """Raises if a step or a save would silently be of another model than the job's."""
+    def check_tables(self, has_loaded: bool) -> None:
+        """Raises if the servers hold initial values in place of the job's."""
         if self.loss and not has_loaded:
             raise ServerUnavailableError(
-                f"{self.loss}, and training would begin again from nothing. Have the script call "
+                f"{self.loss}, and the model has its initial values again. Have the script call "
                 "fleet.load_model() on its last checkpoint first. Standalone servers, given by "
                 "FLEETPS_ENDPOINTS, stay when a node leaves."
             )
-        if self.is_embedded and has_process_group() and not env.text("WORLD_SIZE"):
+
+    def check_training(self, has_loaded: bool) -> None:
+        """Raises if a step or a save would silently be of another model than the job's."""
+        self.check_tables(has_loaded)
+        if self.is_embedded and has_process_group() and not env.is_on(ALONE):
             raise ConfigurationError(
                 "this process began a job of its own before it joined torch's process group, so "
                 "each rank would train its own model. Call init_process_group() before fleetps. "
@@ -71,7 +81,9 @@ class Launch:
         self._job = earlier.job if earlier else JobRecord(self._agent.name)
         self.has_tables = bool(earlier and earlier.has_tables)
         if nodes > 1:
-            with contextlib.suppress(ServerUnavailableError):  # Other nodes may start late.
+            if not self._agent.may_grow:  # Other nodes may start late, or have no worker.
+                self._rendezvous.timeout_s = min(self._timeout_s, _MEETING_S)
+            with contextlib.suppress(ServerUnavailableError):
                 self._agree_on_job(self._job, int(self._launcher.node), nodes)
                 self._rendezvous.leave()
         self._record(self.has_tables)
@@ -101,6 +113,8 @@ class Launch:
                 f"worker {self._launcher.rank} asks for {count} servers, and the job has "
                 f"{job.server_count}. Give every worker the same FLEETPS_SERVERS."
             )
+        if job.loss and not self.has_tables and self._launcher.rank == 0:
+            log.warning("%s. New servers start empty.", job.loss)
         secret = Secret.from_environment(job.secret)
         self._start_own(job, node, nodes, secret)
         for index in range(job.server_count):

@@ -675,7 +675,10 @@ class Ping(_Message):
 
 
 class AskStatus(_Message):
-    """It comes from `fleetps status`, which is no worker."""
+    """It comes from `fleetps status`, or from a worker that has left the job."""
+
+    finishing: Annotated[int, Meta(ge=0, lt=MAX_WORKERS)] | None = None  # That worker.
+    has_ended: bool = False  # Whether its script has.
 
 
 class Status(_Message):

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Protocol
 
 from fleetps.protocol import messages as m
+from fleetps.protocol.limits import PEER_TIMEOUT_S
 from fleetps.server import status
 from fleetps.server.dispatcher import Outgoing
 from fleetps.server.node import Node
@@ -24,6 +25,7 @@ class Loop:
     def __init__(self, node: Node, transport: Transport, resident_bytes: Callable[[], int]) -> None:
         self._node, self._transport, self._now = node, transport, transport.now
         self._times, self._started_at = status.RequestTimes(), transport.now()
+        self._finishing_until: dict[int, float] = {}  # By worker: when it counts as ended.
         self._resident_bytes = resident_bytes
         self._tick_at, self._turns = 0.0, 0
 
@@ -62,11 +64,16 @@ class Loop:
             "uptime_s": now - self._started_at,
             "resident_bytes": self._resident_bytes(),
             "requests": self._times.summary(now),
+            "finishing": [worker for worker, end in self._finishing_until.items() if now < end],
         }
 
     def _serve(self, received: Received) -> None:
         (peer, message, arena), now = received, self._now()
         if isinstance(message, m.AskStatus):
+            if message.finishing is not None:
+                self._finishing_until[message.finishing] = (
+                    now if message.has_ended else now + PEER_TIMEOUT_S
+                )
             self._transport.send(peer, m.Status(self.status()))
             return
         self._send(self._node.handle(peer, message, now, arena.take if arena else fresh_floats))

@@ -19,8 +19,14 @@ _ABANDONED_S = 86_400  # A download that has stood still this long was killed.
 def fetch(url: Url, saved: ExportManifest, verify: bool) -> Path:
     """Returns a local data folder with the export's files. Any number of processes may call."""
     cache = Path(env.text("XDG_CACHE_HOME") or Path.home() / ".cache", "fleetps")
-    cache.mkdir(0o700, parents=True, exist_ok=True)
-    (root := cache / hashlib.sha256(url.text.encode()).hexdigest()[:32]).mkdir(exist_ok=True)
+    try:
+        cache.mkdir(0o700, parents=True, exist_ok=True)
+        (root := cache / hashlib.sha256(url.text.encode()).hexdigest()[:32]).mkdir(exist_ok=True)
+    except OSError as error:
+        raise CheckpointError(
+            f"{url} cannot be copied to {cache}: {error.strerror}. Set XDG_CACHE_HOME to a folder "
+            "that this user can write."
+        ) from None
     if (data := data_folder(root, saved.id)).is_dir():
         with contextlib.suppress(CheckpointError):
             check_files(root, saved.id, saved.files, verify)

@@ -13,7 +13,7 @@ from fleetps.client.client import Ticket, helper_process_error, stopped_error
 from fleetps.errors import ConfigurationError, FleetError
 from fleetps.launch import ranks
 from fleetps.launch.connection import Connection
-from fleetps.launch.launchers import find_launcher
+from fleetps.launch.launchers import is_torchrun
 from fleetps.launch.ranks import Rank
 from fleetps.protocol import messages as m
 from fleetps.protocol.placement import COORDINATOR
@@ -111,7 +111,9 @@ class Job(Worker):
         # The steps run last to first, even after an error.
         with self.operation_lock, contextlib.ExitStack() as steps:
             if not self.client.is_closed:
+                steps.callback(self.connection.launch.check_tables, self.adopted_loads > 0)
                 steps.callback(self._leave, False, self.timeout_s)
+                self.connection.note_finishing()
             for machine in () if self.client.failure else reversed(self.machines):
                 steps.callback(machine.finish)
 
@@ -226,7 +228,7 @@ def start(rank: Rank, strategy: DistributedStrategy) -> None:
                     "Call fleet.init() once, before the first lookup or optimizer."
                 )
             return
-        if _job and (rank.worker_num > 1 or not find_launcher().is_alone):
+        if _job and (rank.worker_num > 1 or is_torchrun()):
             raise ConfigurationError(
                 "fleet.init() came after fleet.stop_worker(), but the servers still hold the "
                 "first job's tables. Only a script that runs alone can start a second job: "

@@ -16,13 +16,13 @@ Location = Path | Url
 PathOrUrl = str | os.PathLike[str]
 
 _URL = re.compile(r"([a-z][a-z0-9+.:-]*)://(.*)", re.IGNORECASE | re.DOTALL)
-_URL_IN_A_PATH = re.compile(r"(s3a?|gc?s|abfss?|az|oss|hdfs|webhdfs|https?|s?ftp):/", re.IGNORECASE)
+_URL_IN_A_PATH = re.compile(r"([a-z][a-z0-9]+):/", re.IGNORECASE)
 
 
 def locate(name: PathOrUrl) -> Location:
     """Reads a name as a user gave it. It expands `~`, and touches no file."""
     if not (match := _URL.fullmatch(text := os.fsdecode(name))):
-        if match := _URL_IN_A_PATH.match(text):
+        if (match := _URL_IN_A_PATH.match(text)) and _is_scheme(match[1]):
             raise ConfigurationError(
                 f"a path starts with {match[0]!r}, as a URL does that went through pathlib.Path. "
                 f"Pass the URL as a string that starts with {match[0] + '/'!r}. For a local folder "
@@ -31,8 +31,10 @@ def locate(name: PathOrUrl) -> Location:
         return Path(os.path.expanduser(text))
     scheme, rest = match[1].lower(), match[2]
     if scheme == "file":
-        return Path(rest)
-    if re.match(r"[^/]*:[^/]*@|[^/]*:(?!\d*(/|$)).*@", rest) or re.search(r"\?.*=", rest):
+        if not (path := rest.removeprefix("localhost")).startswith("/"):
+            raise ConfigurationError(f"{text!r} names a host. Write file:///folder, or a path.")
+        return Path(unquote(path))
+    if re.match(r"[^/]*:[^/]*@|[^/]*:(?!\d*(/|$)).*@", rest) or re.search(r"\?[^/]*=", rest):
         raise ConfigurationError(
             f"a URL that starts with {scheme}:// has a password or a query in it, which would "
             "reach logs and servers. Leave it out, and give credentials through the environment or "
@@ -44,6 +46,12 @@ def locate(name: PathOrUrl) -> Location:
             "no '.' or '..' among its names."
         )
     return Url(f"{scheme}://{re.sub('/+', '/', rest).rstrip('/')}")
+
+
+def _is_scheme(name: str) -> bool:
+    from fsspec import available_protocols  # A server seldom needs it, and starts faster without.
+
+    return name.lower() in available_protocols()
 
 
 def real(location: Location) -> Location:
