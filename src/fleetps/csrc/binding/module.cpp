@@ -32,7 +32,8 @@ PYBIND11_MODULE(_native, m) {
   bind_kernels(m);
   bind_messages(m);
   bind_tables(m);
-  m.def("wait_at_exit", [](intptr_t pid) { on_exit(wait_for_child, reinterpret_cast<void*>(pid)); });
+  m.def("wait_at_exit",
+        [](intptr_t pid) { on_exit(wait_for_child, reinterpret_cast<void*>(pid)); });
   m.def("cpu_path", [] { return use_avx2 ? "avx2" : "scalar"; });
   m.def("set_cpu_path", [](const std::string& path) {
     if (path != "scalar" && !(path == "avx2" && has_avx2())) {
