@@ -24,9 +24,11 @@ def elastic(processes, *arguments, **variables):
     flags = "--nnodes=1:2", "--max-restarts=1", "--rdzv-backend=c10d", "--rdzv-id=job"
     endpoint = f"--rdzv-endpoint=127.0.0.1:{free_port()}"
 
-    def start_node(is_host=False):
-        conf = f"--rdzv-conf={RENDEZVOUS},is_host={is_host}"
-        return processes.python(*TORCHRUN, *flags, endpoint, conf, SCRIPT, *arguments, **variables)
+    def start_node(is_host=False, is_first=False):
+        """torchrun ranks the nodes by their addresses."""
+        address = f"--local-addr=127.0.0.{1 if is_first else 2 if is_host else 3}"
+        own = endpoint, address, f"--rdzv-conf={RENDEZVOUS},is_host={is_host}"
+        return processes.python(*TORCHRUN, *flags, *own, SCRIPT, *arguments, **variables)
 
     return start_node
 
@@ -52,12 +54,13 @@ def test_training_goes_on_from_the_live_tables_as_a_node_joins_and_leaves(proces
     job.wait_for("trains", 1)
     _, saved = job.save()
     time.sleep(0.5)
-    second = start_node()
+    second = start_node(is_first=mode == "async")
     both = job.wait_for("trains", 3)[1:]
     power_off(second)
     job.tell("note")
-    assert job.wait_for("goes on", 1)[0]["workers"] == 2
-    job.tell("die0")  # torchrun counts its nodes again only when it restarts the workers.
+    (survivor,) = job.wait_for("goes on", 1)
+    assert (survivor["rank"], survivor["workers"]) == (mode == "async", 2)
+    job.tell(f"die{survivor['rank']}")  # torchrun counts its nodes again only at a restart.
     job.wait_for("trains", 4)
     job.tell("enough")
     first.finish()
@@ -90,7 +93,7 @@ def test_a_shard_that_leaves_with_its_node_means_the_checkpoint_or_an_error(
     processes, job, habit, variables
 ):
     start_node = elastic(processes, "async", habit, FLEETPS_TIMEOUT_S=12, **variables)
-    first, second = start_node(is_host=True), start_node()
+    first, second = start_node(is_host=True), start_node(is_first=habit == "loads")
     assert len(job.wait_for("trains", 2)[0]["servers"]) == 2, "the nodes did not start together"
     least, most = job.save()
     time.sleep(0.5)

@@ -2,7 +2,7 @@
 
 Arguments: the mode, and any of `loads`, which goes on from the checkpoint if there is one, and
 `sums`, which makes a collective at every step. The file `save` has the first worker save, `note`
-has it make a note five steps later, and `die` followed by a rank kills that worker.
+has a worker make a note five steps later, and `die` followed by a rank kills that worker.
 """
 
 import json
@@ -56,7 +56,7 @@ while not Path("enough").exists() or steps < 5:
         note("saves")
         fleet.save_persistables("checkpoint")
         note("saved")
-    if rank == 0 and takes("note"):
+    if takes("note"):
         steps_at_note = steps + 5
     if steps == steps_at_note:
         note("goes on")

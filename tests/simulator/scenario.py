@@ -97,7 +97,9 @@ class Scenario:
 
     def script(self, process):
         worker, rng, placement = process.worker, self.world.rng, self.world.placement
-        connection = SimpleNamespace(client=process.client, launch=LAUNCH, close=process.close)
+        connection = SimpleNamespace(
+            client=process.client, launch=LAUNCH, close=process.close, note_finishing=int
+        )
         rank = Rank(Role.WORKER, worker, self.workers, placement.server_count)
         job = Job(rank, self.strategy, connection)
         net = Model(process, self.workers, placement.shard_count, self.has_named_tables)
