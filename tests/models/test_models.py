@@ -18,7 +18,7 @@ MODELS = [
     *(f"deepctr.{name}" for name in ("DeepFM", "WDL", "DIN")),
     *(f"transformers.{name}" for name in ("GPT2", "Llama")),
 ]
-IN_SYNC = [*BY_RECALL, "rechub.DSSM", "rechub.MMOE", "rechub.DeepFM-Criteo"]
+IN_SYNC = [*BY_RECALL, "rechub.DSSM", "rechub.MMOE", "rechub.DeepFM-Criteo", "recbole.DeepFM"]
 ON_CRITEO = pytest.param(
     "rechub.DeepFM-Criteo", marks=pytest.mark.skipif(not CRITEO, reason="CRITEO names no file")
 )
