@@ -17,6 +17,10 @@ from fleetps import FleetError, SparseEmbedding, SparseEmbeddingBag, fleet
 IDS = torch.tensor([[1, 2], [2, 9]])
 
 
+def jit(name):
+    return getattr(torch.jit, name, None) or pytest.skip(f"this torch has no torch.jit.{name}")
+
+
 def tower(table=None, **options):
     return nn.Sequential(
         table or nn.Embedding(10, 3, **{"sparse": True} | options), nn.Linear(3, 1)
@@ -37,9 +41,9 @@ def test_a_scripted_model_trains_and_loads(scripted):
     def script(wrap):
         model = source = tower()
         if scripted == "the tower":
-            model[1] = torch.jit.script(model[1])
+            model[1] = jit("script")(model[1])
         else:
-            model = torch.jit.script(source)
+            model = jit("script")(source)
         start = {key: value.clone() for key, value in model.state_dict().items()}
         train(model, optimizer := wrap(optim.SGD(model.parameters(), 0.1)))
         model.load_state_dict(start)
@@ -157,7 +161,10 @@ def test_a_sparse_tables_gradient_does_not_stop_a_transform(transform):
     like_torch(script)
 
 
-TORCHSCRIPT = {"trace": torch.jit.trace, "script": lambda model, _: torch.jit.script(model)}
+TORCHSCRIPT = {
+    "trace": lambda model, ids: jit("trace")(model, ids),
+    "script": lambda model, _: jit("script")(model),
+}
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
