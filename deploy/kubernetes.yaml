@@ -1,5 +1,5 @@
 # Standalone servers that come back from their own saves, and workers that restart one by one.
-# It needs the image of the Dockerfile beside it, and a secret: see docs/launching.md.
+# It needs the image of the Dockerfile beside it, and a secret: see docs/clusters.md.
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata: {name: checkpoints}

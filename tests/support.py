@@ -188,6 +188,10 @@ class Processes:
                     found.append(process)
         return found
 
+    def own_servers(self):
+        """The running servers that a job has started for itself."""
+        return [process for process in self.alive() if "fleetps.server" in process.cmdline()]
+
     def close(self):
         for process in self.alive():
             with contextlib.suppress(psutil.NoSuchProcess):

@@ -99,7 +99,7 @@ def test_a_torchrun_job_makes_a_secret_of_its_own(processes, monkeypatch):
     launcher = processes.torchrun(1, JOBS / "traced.py", "async", 2, plot)
     path = processes.folder / "at"
     wait_until(lambda: path.exists() and path.read_text().endswith(" "), "the job trains")
-    (server,) = [p for p in processes.alive() if "fleetps.server" in p.cmdline()]
+    (server,) = processes.own_servers()
     secret = psutil.Process(server.pid).environ()["FLEETPS_SECRET"]
     with joined(monkeypatch, path.read_text(), {}) as table:  # noqa: SIM117
         with pytest.raises(ConfigurationError, match="has a FLEETPS_SECRET"):

@@ -16,7 +16,7 @@ def test_a_job_on_two_machines_outlasts_a_partition_and_loses_nothing(machines, 
         arguments = f"--node-rank={node}", f"--local-addr={ADDRESSES[node]}", *script, save
         agents.append(processes.torchrun(1, *options, *arguments, FLEETPS_SHARED_MEMORY=0))
     wait_until(lambda: len(list(processes.folder.glob("half*"))) == 2, "both workers train")
-    servers = [process for process in processes.alive() if "fleetps.server" in process.cmdline()]
+    servers = processes.own_servers()
     assert sorted(server.cmdline()[-2] for server in servers) == list(ADDRESSES)
 
     machines.do(1, "ip", "link", "set", "cable", "down")

@@ -39,14 +39,11 @@ def test_a_failed_worker_is_restarted_and_training_goes_on(ray, processes):
     manifest = processes.folder / "run/checkpoint/manifest.json"
     wait_until(lambda: manifest.exists() or driver.poll() is not None, "the first epoch ends")
     assert driver.poll() is None, driver.output
-    servers = [process for process in processes.alive() if "fleetps.server" in process.cmdline()]
+    servers = processes.own_servers()
     assert sorted(server.cmdline()[-2] for server in servers) == list(ADDRESSES)
     servers[0].parent().kill()
 
     output = driver.finish()
     assert re.search(r"going on after epoch [123]", output), output
     assert float(re.search(r"test auc (\S+)", output)[1]) > 0.7
-    wait_until(
-        lambda: not any("fleetps.server" in each.cmdline() for each in processes.alive()),
-        "the servers end",
-    )
+    wait_until(lambda: not processes.own_servers(), "the servers end")

@@ -82,9 +82,8 @@ def test_a_checkpoint_goes_from_two_servers_to_three_and_an_export_is_served(sto
         with pytest.raises(FleetError, match="s3://bucket/runs"):
             fleet.save_persistables(outside)
     fleet.stop_worker()
-    assert len(store.files.glob("bucket/runs/last/shards-*/server0-*")) == len(
-        store.files.glob("bucket/runs/last/shards-*/server1-*")
-    )
+    first, second = (store.files.glob(f"bucket/runs/last/shards-*/server{n}-*") for n in (0, 1))
+    assert len(first) == len(second) > 0
     assert len({name.split("/")[3] for name in store.files.find("bucket/runs/last")}) == 2
 
     fleet.init(servers=processes.serve(3, "--checkpoint-dir", "s3://bucket/runs"))

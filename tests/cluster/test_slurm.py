@@ -76,16 +76,12 @@ def slurm(machines, processes):
     return Slurm(machines, processes)
 
 
-def servers_of(processes):
-    return [process for process in processes.alive() if "fleetps.server" in process.cmdline()]
-
-
 @pytest.mark.parametrize("recipe", RECIPES)
 def test_four_workers_on_two_nodes_train_one_model(slurm, processes, recipe):
     slurm.finish(slurm.submit("--nodes=2", *RECIPES[recipe], JOBS / "traced.py", "async", 10))
     whole = {"dense": [[10]] * 4, "rows": [[10]] * 4, "global_step": 40}
     assert processes.results(4) == [whole] * 4
-    wait_until(lambda: not servers_of(processes), "the servers end")
+    wait_until(lambda: not processes.own_servers(), "the servers end")
 
 
 @pytest.mark.parametrize("recipe", RECIPES)
@@ -100,7 +96,7 @@ def test_a_requeued_job_resumes_from_its_checkpoint(slurm, processes, recipe):
     job.tell("enough")
     slurm.finish(number)
     assert 0 < least <= min(start["least"] for start in job.notes("start")[4:]) <= most
-    wait_until(lambda: not servers_of(processes), "the servers end")
+    wait_until(lambda: not processes.own_servers(), "the servers end")
 
 
 @pytest.mark.parametrize(

@@ -158,8 +158,11 @@ class Collator:
         self._dense = {slot.name: slot.width for slot in slots if isinstance(slot, DenseSlot)}
         self._weighted = _weighted(slots)
         # The dense slots that have had nothing but their default.
-        self._unseen = {s.name: s.default for s in slots if isinstance(s, DenseSlot)}
-        self._unseen = {name: value for name, value in self._unseen.items() if value is not None}
+        self._unseen = {
+            slot.name: slot.default
+            for slot in slots
+            if isinstance(slot, DenseSlot) and slot.default is not None
+        }
         self.samples, self._id_counts = 0, np.zeros(len(self._sparse), np.int64)
 
     def empty_slots(self) -> list[str]:
