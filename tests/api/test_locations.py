@@ -132,6 +132,7 @@ def test_a_manifest_that_is_not_ours_is_never_overwritten(training, save, folder
     [
         (Path("s3://bucket/x"), "went through pathlib.Path"),
         (Path("memory://bucket/x"), "went through pathlib.Path"),
+        (Path("abfss://box/x"), "went through pathlib.Path"),
         (Path("file:///tmp/x"), "went through pathlib.Path"),
         ("file://~/x", "names a host"),
         ("memory://user:hunter2@bucket/x", "has a password"),

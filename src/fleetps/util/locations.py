@@ -51,7 +51,7 @@ def locate(name: PathOrUrl) -> Location:
 def _is_scheme(name: str) -> bool:
     from fsspec import available_protocols  # A server seldom needs it, and starts faster without.
 
-    return name.lower() in available_protocols()
+    return name.lower() in (*available_protocols(), "abfss")  # adlfs registers that by itself.
 
 
 def real(location: Location) -> Location:
