@@ -44,6 +44,7 @@ class SparseTable:
     """A call that may create rows returns how many ids found no room."""
 
     step: int
+    keeps_journal: bool
     def __init__(
         self,
         dim: int,
@@ -99,6 +100,11 @@ class SparseTable:
     def scan(self, first: int, last: int, within_steps: int | None = None) -> _Ids: ...
     def dump(self, first: int, last: int, /) -> tuple[_Ids, _Usage, _Floats]: ...
     def load(self, ids: _Ids, usage: _Usage, rows: _Floats, index: int, servers: int, /) -> int: ...
+    def take_journal(self) -> tuple[_Ids, _Ids]:
+        """The ids that were dropped since the last call, and those that found no room."""
+    def read_records(self, ids: _Ids, /) -> tuple[_Usage, _Floats]:
+        """Three numbers for each id, which say all about it, and the whole rows that exist."""
+    def write_records(self, ids: _Ids, records: _Usage, rows: _Floats, /) -> int: ...
     def dump_waiting(self, part: int, /) -> tuple[_Ids, _Usage]: ...
     def load_waiting(self, ids: _Ids, usage: _Usage, index: int, servers: int, /) -> int: ...
 

@@ -30,6 +30,12 @@ struct ShardId {
   bool has(uint64_t id) const { return shard_of(id, total) == number; }
 };
 
+// All that a table knows of one id, except the floats of its row.
+struct Record {
+  enum Kind : uint32_t { kAbsent, kWaiting, kRow, kRowWithState } kind;
+  Usage usage;
+};
+
 template <class Rows>
 class SparseTable {
  public:
@@ -77,11 +83,11 @@ class SparseTable {
     for (int64_t i = 0; i < n; ++i) {
       if (placed.numbers[i] == kNoRow) continue;
       RowHeader& header = directory.header(placed.numbers[i]);
-      header.last_step = static_cast<uint32_t>(directory.step);
       // A row that is given optimizer state, other than zeros, is past its first update.
       if (column == 1) header.has_state = any_of(values + i * count, count);
       if (header.has_state && header.updates == 0) header.updates = 1;
     }
+    directory.mark_written(placed.numbers);
     directory.trim();
     return placed.refused;
   }
@@ -148,6 +154,48 @@ class SparseTable {
     }
     rows_.write(numbers, 0, count, values);
     directory.trim_loaded();
+    return placed.refused;
+  }
+
+  // Gives each id's record, and returns the numbers of those that have rows.
+  std::vector<uint32_t> read_records(const uint64_t* ids, int64_t n, Record* records) const {
+    const std::vector<uint32_t> found = directory.find(ids, n);
+    std::vector<uint32_t> numbers;
+    for (int64_t i = 0; i < n; ++i) {
+      if (found[i] == kNoRow) {
+        const Usage usage = directory.waiting().find(ids[i], directory.step);
+        records[i] = usage.count ? Record{Record::kWaiting, usage} : Record{Record::kAbsent, {}};
+        continue;
+      }
+      const RowHeader& row = directory.header(found[i]);
+      const Record::Kind kind = row.has_state ? Record::kRowWithState : Record::kRow;
+      records[i] = {kind, {row.last_step, row.updates}};
+      numbers.push_back(found[i]);
+    }
+    return numbers;
+  }
+
+  // Makes the ids exactly what they were in the table that gave the records, and evicts nothing.
+  // `values` has `width()` floats for each record of a row. Returns how many found no room.
+  int64_t write_records(const uint64_t* ids, int64_t n, const Record* records,
+                        const float* values) {
+    std::vector<uint64_t> with_rows, others;
+    for (int64_t i = 0; i < n; ++i) {
+      (records[i].kind >= Record::kRow ? with_rows : others).push_back(ids[i]);
+    }
+    directory.erase(others.data(), others.size());
+    Placed placed = place(with_rows.data(), with_rows.size(), false);
+    for (int64_t i = 0, next = 0; i < n; ++i) {
+      const auto& [kind, usage] = records[i];
+      if (kind == Record::kWaiting) placed.refused += !directory.resume_waiting(ids[i], usage);
+      if (kind < Record::kRow || placed.numbers[next++] == kNoRow) continue;
+      RowHeader& header = directory.header(placed.numbers[next - 1]);
+      header.last_step = usage.last_step;
+      header.updates = std::min(usage.count, RowHeader::kMaxUpdates);
+      header.has_state = kind == Record::kRowWithState;
+    }
+    rows_.write(placed.numbers, 0, width(), values);
+    directory.note_new_ages();
     return placed.refused;
   }
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import safetensors.numpy
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
 from fleetps import _native
 from fleetps.formats import folder
@@ -80,6 +80,7 @@ class Checkpoint(folder.Manifest, kw_only=True):
     files: list[PieceFile]
     workers: list[SavedWorker]
     loads: list[SavedLoad]
+    positions: dict[int, bytes] = field(default_factory=dict)  # By worker: its place in its data.
 
     def parameters(self) -> list[ParameterSpec]:
         return [parameter for listed in self.declarations.values() for parameter in listed]

@@ -104,6 +104,7 @@ class Stamp(_Record):
     clock: StepCount  # The worker's own count of its steps.
     needs_floor: int = 0  # Every worker's clock must reach this before the reply is sent.
     lookahead: bool = False
+    position: bytes | None = None  # How far the worker has come in its data, with this step.
 
 
 class Stats(_Record):
@@ -265,6 +266,10 @@ class Contents(Reply):
     worker_state: WorkerState
     is_loaded: bool  # The job has loaded it already, so this call must not roll the tables back.
     has_moved_on: bool
+
+
+class Positions(Reply):
+    positions: dict[int, bytes]  # By worker. Each is the last `Stamp.position` that was applied.
 
 
 class Marks(Reply):
@@ -520,9 +525,19 @@ class ReadWorkerState(Request[Files]):
     op, effect = "extras", Effect.READ
 
 
+class ReadPositions(Request[Positions]):
+    op, effect = "positions", Effect.READ
+
+
 class Folder(_Record):
     path: str
     cwd: str  # The worker's, from which a relative path may start.
+
+
+class ClaimCut(Transfer[Reply]):
+    """Begins a transfer in which the worker only reads, between `Hold` and `Release`."""
+
+    op = "claim"
 
 
 class ClaimSave(Transfer[Reply]):

@@ -47,7 +47,8 @@ class Policy(WaitCondition):
 
     def repeat(self, call: Call[Step]) -> Pushed | None:
         """Does the same for a step that is in the tables already, and whose reply was lost."""
-        step = replace(call.request, push=Push(), stamp=replace(call.request.stamp, weight=0))
+        stamp = replace(call.request.stamp, weight=0, position=None)
+        step = replace(call.request, push=Push(), stamp=stamp)
         return self.step(dataclasses.replace(call, request=step))
 
     def level(self) -> None:
@@ -61,7 +62,8 @@ class Policy(WaitCondition):
 
     def _apply(self, call: Call[Step], staleness: float, lookahead: float = 0) -> Pushed:
         step = call.request
-        reply = self._shard.apply(ApplyPush(step.push, step.pull.dense, lookahead), call)
+        push = ApplyPush(step.push, step.pull.dense, lookahead, _positions({call.worker: step}))
+        reply = self._shard.apply(push, call)
         reply.staleness, reply.progress = staleness, self.progress()
         return self._shard.read(step.pull, call, reply)
 
@@ -94,7 +96,8 @@ class Bounded(Async):
         self._raise_floor()
         if self._may_go(call.request.stamp):
             return super().step(call)
-        reply = self._held[call.worker] = self._shard.apply(ApplyPush(call.request.push))
+        push = ApplyPush(call.request.push, positions=_positions({call.worker: call.request}))
+        reply = self._held[call.worker] = self._shard.apply(push)
         reply.staleness = self._count(call.request.stamp)
         return None
 
@@ -137,7 +140,8 @@ class Sync(Policy):
 
     def complete(self, waiting: Waiting, workers: Collection[int]) -> Replies:
         steps: dict[int, Step] = {worker: waiting[worker].request for worker in sorted(waiting)}
-        outcome, before = self._shard.apply(ApplyPush(self._mean(steps))), self.global_step
+        push = ApplyPush(self._mean(steps), positions=_positions(steps))
+        outcome, before = self._shard.apply(push), self.global_step
         self.global_step += max(step.stamp.weight for step in steps.values())
 
         def make_reply(worker: int) -> Pushed:
@@ -191,6 +195,10 @@ class Geo(Policy):
         reply = self._apply(call, self._count(call.request.stamp))
         reply.training = len(self._training())
         return reply
+
+
+def _positions(steps: dict[int, Step]) -> list[tuple[int, bytes]]:
+    return [(w, s.stamp.position) for w, s in steps.items() if s.stamp.position is not None]
 
 
 POLICIES: dict[str, type[Policy]] = {"async": Async, "bounded": Bounded, "sync": Sync, "geo": Geo}

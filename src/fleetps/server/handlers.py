@@ -52,6 +52,7 @@ class Handlers:
             m.ResetState: self._edit,
             m.SetSteps: self._edit,
             m.Shrink: lambda call: shard.apply(call.request),
+            m.ReadPositions: lambda call: m.Positions(dict(shard.positions)),
             m.ReadWorkerState: lambda call: m.Files(registry.worker_state),
         }
 

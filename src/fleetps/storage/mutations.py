@@ -1,11 +1,12 @@
 """The changes that `Shard.apply` takes. Some are a worker's requests, exactly as they arrive."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from fleetps import _native
 from fleetps.protocol.messages import (
     Counts,
+    LoadPlan,
     Push,
     RenormRows,
     ResetState,
@@ -27,6 +28,7 @@ class ApplyPush(NamedTuple):
     push: Push
     pulls: Collection[str] = ()
     lookahead: float = 0
+    positions: Sequence[tuple[int, bytes]] = ()  # Each worker, with its `Stamp.position`.
 
 
 class AddDense(NamedTuple):
@@ -70,6 +72,9 @@ class LoadDense(NamedTuple):
 class FinishLoad(NamedTuple):
     steps: list[tuple[str, int, int]]  # A dense table's key, a parameter's position, and its steps.
     counts: Counts
+    positions: dict[int, bytes]
+    root: str  # With the plan and `counts.loaded`, this lets a backup make the same load.
+    plan: LoadPlan | None
 
 
 Mutation = (

@@ -14,6 +14,7 @@ from fleetps.errors import (
     FleetError,
     ModelMismatchError,
     ServerUnavailableError,
+    TableFullError,
 )
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import MAX_MESSAGE_BYTES, MAX_TABLES
@@ -23,6 +24,7 @@ from fleetps.storage import mutations, sparse
 from fleetps.storage.changes import ChangeTracker
 from fleetps.storage.dense import Allocate, DenseTable, fresh_floats
 from fleetps.storage.memory import TableMemory
+from fleetps.storage.observers import Observers
 
 _Pulled = TypeVar("_Pulled", bound=m.Pulled)
 
@@ -52,6 +54,8 @@ class Shard:
         self.counts = m.Counts()  # Replace it, and never mutate it, since replies keep it.
         self.source = ""  # The checkpoint whose declarations made the tables, if there is one.
         self.has_lost_tables = False  # A worker has missed them here, and no load has come since.
+        self.positions: dict[int, bytes] = {}  # By worker. See `Stamp.position`.
+        self.observers = Observers(self.sparse, self.specs)
         self._generation = os.urandom(8)
         self._epochs: dict[str, bytes] = {}  # See `TableVersion`. Dropping one begins the next.
         self._deferred: list[m.WriteRows] = []
@@ -67,7 +71,18 @@ class Shard:
     def apply(self, mutation: mutations.Mutation, caller: Caller = ...) -> m.Reply: ...
     def apply(self, mutation: mutations.Mutation, caller: Caller = _NOBODY) -> m.Reply:
         """Makes the change, and returns what to tell the caller. A push needs `check` first."""
-        return self._APPLY[type(mutation)](self, mutation, caller) or m.Reply()
+        if not self.observers.callbacks:
+            return self._APPLY[type(mutation)](self, mutation, caller) or m.Reply()
+        if type(mutation) is mutations.ApplyPush:
+            while self._deferred:  # Observers see these as writes of their own.
+                self.apply(self._deferred.pop(0))
+        try:
+            reply = self._APPLY[type(mutation)](self, mutation, caller) or m.Reply()
+        except TableFullError:
+            self.observers.notify(mutation, has_failed=True)
+            raise
+        self.observers.notify(mutation, is_full=bool(getattr(reply, "full", None)))
+        return reply
 
     def check(self, push: m.Push, pull: m.Pull) -> None:
         """Refuses an update whole, before any of it is applied."""
@@ -165,7 +180,8 @@ class Shard:
         self.trackers.setdefault(key, ChangeTracker()).track(worker, unseen)
 
     def _push(self, mutation: mutations.ApplyPush, caller: Caller) -> m.Pushed:
-        (push, pulls, lookahead), reply = mutation, m.Pushed()
+        (push, pulls, lookahead, positions), reply = mutation, m.Pushed()
+        self.positions.update(positions)
         while self._deferred:
             self._write_rows(self._deferred.pop(0), _NOBODY)
         if not push:
@@ -180,6 +196,7 @@ class Shard:
                 )
             except MemoryError:
                 reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
+                self.observers.note_no_room(key)
                 continue
             reply.overflows += [(key, position) for position in overflowed]
             if pulled:
@@ -200,6 +217,7 @@ class Shard:
                 reply.overflows.append((key, row))
             if refused < 0:
                 reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
+                self.observers.note_no_room(key)
             elif refused:
                 reply.full = str(self._refusal(key, refused))
         for key, ids, _ in self.by_table(rows) if self.trackers else ():
@@ -319,6 +337,7 @@ class Shard:
         for key, position, steps in finish.steps:
             self.dense[key].mark_loaded(position, steps)
         self.counts, self.has_lost_tables = finish.counts, False
+        self.positions = dict(finish.positions)
 
     _APPLY: ClassVar[dict[type, Callable[[Any, Any, Caller], m.Reply | None]]] = {
         mutations.ApplyPush: _push,

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <optional>
 #include <unordered_set>
+#include <utility>
 
 #include "binding/arrays.h"
 #include "table_parts.h"
@@ -116,7 +117,35 @@ void bind_sparse_table(pybind11::module_& m, Names... more_names) {
           [](Table& t, int64_t step) {
             require(0 <= step && step < INT64_MAX / 2, "the step is out of range");
             t.directory.step = step;
+            t.directory.note_new_ages();
           })
+      .def_property(
+          "keeps_journal", [](const Table& t) { return t.directory.journal.is_on; },
+          [](Table& t, bool is_on) { t.directory.journal = {is_on, {}, {}}; })
+      .def("take_journal", [](Table& t) {
+        const Journal taken = std::exchange(t.directory.journal, {t.directory.journal.is_on, {}, {}});
+        const auto as_ids = [](const std::vector<uint64_t>& ids) {
+          return Ids(ids.size(), reinterpret_cast<const int64_t*>(ids.data()));
+        };
+        return std::pair(as_ids(taken.removed), as_ids(taken.refused));
+      })
+      .def("read_records", [](Table& t, const Ids& ids) {
+        Usages records({ids.size(), py::ssize_t{3}});
+        const std::vector<uint32_t> numbers =
+            t.read_records(bits(ids), ids.size(), reinterpret_cast<Record*>(records.mutable_data()));
+        Floats rows({static_cast<int64_t>(numbers.size()), t.width()});
+        t.rows().read(numbers, 0, t.width(), rows.mutable_data());
+        return std::pair(records, rows);
+      })
+      .def("write_records", [](Table& t, const Ids& ids, const Usages& given, const Floats& rows) {
+        require(given.size() == 3 * ids.size(), "not one record for each id");
+        const Record* records = reinterpret_cast<const Record*>(given.data());
+        const auto has_row = [](const Record& record) { return record.kind >= Record::kRow; };
+        require(rows.size() == std::count_if(records, records + ids.size(), has_row) * t.width(),
+                "the values are not one row for each record of a row");
+        Released released;
+        return t.write_records(bits(ids), ids.size(), records, rows.data());
+      })
       .def("bytes_for", [](const Table& t, double rows, double waiting) {
         return t.directory.bytes_for(rows, waiting);
       })

@@ -50,7 +50,7 @@ Placed Directory::place(const uint64_t* ids, int64_t n, bool is_push, const Grow
     }
     if ((placed.numbers[i] = index_.find(ids[i]) - 1) != kNoRow) continue;
     if (is_full && free_.empty()) {
-      ++placed.refused;
+      refuse(ids[i], placed);
       continue;
     }
     try {
@@ -63,10 +63,15 @@ Placed Directory::place(const uint64_t* ids, int64_t n, bool is_push, const Grow
       waiting_.erase(ids[i]);
     } catch (const std::bad_alloc&) {
       is_full = true;
-      ++placed.refused;
+      refuse(ids[i], placed);
     }
   }
   return placed;
+}
+
+void Directory::refuse(uint64_t id, Placed& placed) {
+  ++placed.refused;
+  if (journal.is_on) journal.refused.push_back(id);
 }
 
 bool Directory::admits(uint64_t id) {
@@ -82,7 +87,9 @@ bool Directory::admits(uint64_t id) {
 
 void Directory::make_waiting_room() {
   const int64_t size = waiting_.size();
-  if (size >= kMinWaiting && size / kWaitingPerRow >= admission_.max_rows) waiting_.evict(step);
+  if (size >= kMinWaiting && size / kWaitingPerRow >= admission_.max_rows) {
+    for (const uint64_t id : waiting_.evict(step)) note_removed(id);
+  }
   if (waiting_.size() == most_waiting_) {
     charge(kIndexBytes);
     ++most_waiting_;
@@ -149,6 +156,21 @@ std::vector<uint8_t> Directory::touch(const std::vector<uint32_t>& numbers) {
   return is_first;
 }
 
+// Rows of this very step may be among the candidates. The written ones then join them, in order.
+void Directory::mark_written(const std::vector<uint32_t>& numbers) {
+  const auto order = [this](const Candidate& a, const Candidate& b) { return outlasts(a, b); };
+  const int64_t before = candidates_.size();
+  for (const uint32_t number : numbers) {
+    if (number == kNoRow) continue;
+    header(number).last_step = static_cast<uint32_t>(step);
+    if (before && outlasts(candidates_[0], candidate(number))) {
+      candidates_.push_back(candidate(number));
+    }
+  }
+  std::sort(candidates_.begin() + before, candidates_.end(), order);
+  std::inplace_merge(candidates_.begin(), candidates_.begin() + before, candidates_.end(), order);
+}
+
 void Directory::release(uint32_t number) {
   free_.push_back(number);
   index_.erase(header(number).id);
@@ -162,10 +184,12 @@ void Directory::trim() {
     if (candidates_.empty()) find_candidates();
     const int64_t left = candidates_.size();
     if (left > 2 * kAhead) prefetch_line(&header(candidates_[left - 1 - 2 * kAhead].number));
-    if (left > kAhead) index_.prefetch(header(candidates_[left - 1 - kAhead].number).id);
+    if (left > kAhead) index_.prefetch(candidates_[left - 1 - kAhead].id);
     const Candidate oldest = candidates_.back();
     candidates_.pop_back();
-    if (header(oldest.number).live && header(oldest.number).last_step == oldest.last_step) {
+    const RowHeader& row = header(oldest.number);
+    if (row.live && row.id == oldest.id && row.last_step == oldest.last_step) {
+      note_removed(oldest.id);
       release(oldest.number);
       ++evicted;
     }
@@ -180,26 +204,27 @@ void Directory::trim_loaded() {
 
 // The oldest sixteenth or so, by a sample, in one pass over the headers.
 void Directory::find_candidates() {
-  std::vector<uint32_t> ages;
+  const auto order = [this](const Candidate& a, const Candidate& b) { return outlasts(a, b); };
+  std::vector<Candidate> sample;
   for (uint32_t i = 0; i < 1024; ++i) {
-    const RowHeader& row = header(scale_to(mix(i + step), end_));
-    if (row.live) ages.push_back(age(row.last_step));
+    const uint32_t number = scale_to(mix(i + step), end_);
+    if (header(number).live) sample.push_back(candidate(number));
   }
-  std::sort(ages.rbegin(), ages.rend());
-  const uint32_t least = ages.empty() ? 0 : ages[ages.size() / 16];
+  std::sort(sample.rbegin(), sample.rend(), order);
   for (uint32_t number = 0; number < end_; ++number) {
-    const RowHeader& row = header(number);
-    if (row.live && age(row.last_step) >= least) candidates_.push_back({number, row.last_step});
+    if (!header(number).live) continue;
+    if (sample.empty() || !outlasts(candidate(number), sample[sample.size() / 16])) {
+      candidates_.push_back(candidate(number));
+    }
   }
-  std::sort(candidates_.begin(), candidates_.end(), [&](Candidate a, Candidate b) {
-    return std::pair(age(a.last_step), b.number) < std::pair(age(b.last_step), a.number);
-  });
+  std::sort(candidates_.begin(), candidates_.end(), order);
 }
 
 int64_t Directory::erase(const uint64_t* ids, int64_t n) {
   const int64_t before = size();
   for (int64_t i = 0; i < n; ++i) {
     if (const uint32_t value = index_.find(ids[i])) release(value - 1);
+    waiting_.erase(ids[i]);
   }
   return before - size();
 }
@@ -208,7 +233,7 @@ int64_t Directory::shrink(int part, int64_t max_age, int64_t min_count) {
   const auto drops = [=](uint32_t count, uint32_t age) {
     return age > max_age || count < min_count;
   };
-  waiting_.erase_if(part, step, drops);
+  for (const uint64_t id : waiting_.erase_if(part, step, drops)) note_removed(id);
   if (part == kParts - 1) compact_waiting();
   // By the index, not by number: the parts must not move while the table grows between two calls.
   std::vector<uint32_t> numbers;
@@ -217,7 +242,9 @@ int64_t Directory::shrink(int part, int64_t max_age, int64_t min_count) {
   for (int64_t i = 0; i < n; ++i) {
     if (i + kAhead < n) prefetch_line(&header(numbers[i + kAhead]));
     const RowHeader& row = header(numbers[i]);
-    if (drops(row.updates, age(row.last_step))) release(numbers[i]);
+    if (!drops(row.updates, age(row.last_step))) continue;
+    note_removed(row.id);
+    release(numbers[i]);
   }
   return before - size();
 }

@@ -50,6 +50,13 @@ struct Placed {
   int64_t refused = 0;            // Ids left without a row for lack of memory.
 };
 
+// What a table has decided by itself. Copies of the table and deltas of it must be told.
+struct Journal {
+  bool is_on = false;
+  std::vector<uint64_t> removed;  // Rows and waiting ids that a bound or `shrink` has dropped.
+  std::vector<uint64_t> refused;  // Ids that were left out for lack of memory.
+};
+
 class Directory {
  public:
   // Makes room for more rows, or throws std::bad_alloc. Returns how many there is room for in all.
@@ -90,16 +97,20 @@ class Directory {
   // Records an update of each row, and returns whether it is the row's first.
   std::vector<uint8_t> touch(const std::vector<uint32_t>& numbers);
 
+  // Records that the rows were written, which takes no step.
+  void mark_written(const std::vector<uint32_t>& numbers);
+
   // Puts an id from a checkpoint back on the waiting list. False if there is no room.
   bool resume_waiting(uint64_t id, Usage usage);
 
-  // Drops the least recently updated rows, down to `max_rows`.
+  // Drops the least recently updated rows, down to `max_rows`. Among rows of one age the smallest
+  // id goes first, so that copies of a table agree however their rows are numbered.
   void trim();
 
   // The same between the pieces of a load, whose rows are of any age. It leaves some slack.
   void trim_loaded();
 
-  // Returns how many of the ids had rows. Their numbers are used again.
+  // Forgets the ids, whether they have rows or wait. Returns how many had rows.
   int64_t erase(const uint64_t* ids, int64_t n);
 
   // In one of kParts parts, drops the rows and waiting ids that were last pushed over `max_age`
@@ -116,17 +127,32 @@ class Directory {
   // Sets the step to 0, and makes each row's next update its first. Every id keeps its age.
   void restart();
 
+  // Call this after setting the step or a row's `last_step` from outside.
+  void note_new_ages() { candidates_.clear(); }
+
+  Journal journal;
   int64_t step = 0;
   int64_t evicted = 0;  // By `trim`, ever.
 
  private:
   struct Candidate {
+    uint64_t id;
     uint32_t number, last_step;
   };
 
   static constexpr int kChunkBits = 17;
 
   uint32_t age(uint32_t last_step) const { return static_cast<uint32_t>(step) - last_step; }
+  bool outlasts(const Candidate& a, const Candidate& b) const {
+    return std::pair(age(a.last_step), b.id) < std::pair(age(b.last_step), a.id);
+  }
+  Candidate candidate(uint32_t number) const {
+    return {header(number).id, number, header(number).last_step};
+  }
+  void note_removed(uint64_t id) {
+    if (journal.is_on) journal.removed.push_back(id);
+  }
+  void refuse(uint64_t id, Placed& placed);
   void charge(int64_t bytes);
   bool admits(uint64_t id);
   void make_waiting_room();

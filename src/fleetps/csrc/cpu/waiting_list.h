@@ -42,7 +42,7 @@ class WaitingList {
   template <class Visit>
   void for_each(int part, uint32_t step, Visit visit) const {
     index_.for_each(part, [&](uint64_t id, uint32_t value) {
-      visit(id, count_in(value), ((step - (value >> count_bits_)) << count_bits_) >> count_bits_);
+      visit(id, count_in(value), age_in(value, step));
     });
   }
 
@@ -56,28 +56,42 @@ class WaitingList {
     return found;
   }
 
+  // The id's entry, whose count is 0 if it has none.
+  Usage find(uint64_t id, uint32_t step) const {
+    const uint32_t value = index_.find(id);
+    return {step - age_in(value, step), count_in(value)};
+  }
+
+  // This and `evict` return the ids that they drop.
   template <class Drops>
-  void erase_if(int part, uint32_t step, Drops drops) {
+  std::vector<uint64_t> erase_if(int part, uint32_t step, Drops drops) {
     std::vector<uint64_t> ids;
     for_each(part, step, [&](uint64_t id, uint32_t count, uint32_t age) {
       if (drops(count, age)) ids.push_back(id);
     });
     for (const uint64_t id : ids) erase(id);
+    return ids;
   }
 
   // Drops the older half of the fullest part. The hash makes that a fair sample of the whole.
-  void evict(uint32_t step) {
+  std::vector<uint64_t> evict(uint32_t step) {
     std::vector<std::pair<uint32_t, uint64_t>> aged;
     for_each(index_.fullest(), step, [&](uint64_t id, uint32_t, uint32_t age) {
       aged.push_back({age, id});
     });
     const auto middle = aged.begin() + aged.size() / 2;
     std::nth_element(aged.begin(), middle, aged.end());
-    std::for_each(middle, aged.end(), [&](const auto& entry) { erase(entry.second); });
+    std::vector<uint64_t> ids;
+    for (auto entry = middle; entry != aged.end(); ++entry) ids.push_back(entry->second);
+    for (const uint64_t id : ids) erase(id);
+    return ids;
   }
 
  private:
   uint32_t count_in(uint32_t value) const { return value & ((1u << count_bits_) - 1); }
+  uint32_t age_in(uint32_t value, uint32_t step) const {
+    return ((step - (value >> count_bits_)) << count_bits_) >> count_bits_;
+  }
 
   uint32_t threshold_;
   int count_bits_ = 1;

@@ -102,7 +102,8 @@ class Loader:
             for source, number, key, position, with_state in self._plan.dense
         ]
         counts = Counts(saved.updates, saved.edits, shard.counts.loads + 1, saved.id)
-        shard.apply(mutations.FinishLoad(steps, counts))
+        plan = None if self._takes_all else self._plan
+        shard.apply(mutations.FinishLoad(steps, counts, saved.positions, str(self.root), plan))
         self._registry.global_steps |= saved.global_steps
         self._registry.worker_state = self._worker_state
 

@@ -55,6 +55,7 @@ def describe(shard: Shard, registry: ModelRegistry, save_id: str) -> Checkpoint:
         files=[],
         workers=[],
         loads=[],
+        positions=dict(shard.positions),
     )
 
 

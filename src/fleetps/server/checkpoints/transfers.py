@@ -54,6 +54,7 @@ class Transfers:
         self._loader: Loader | None = None
         self._unfinished_save: Location | None = None  # The coordinator has it until the commit.
         self._stages: dict[type, Callable[[Any, m.Process], Task[m.Reply]]] = {
+            m.ClaimCut: self._claim_cut,
             m.ClaimSave: self._claim_save,
             m.ClaimLoad: self._claim_load,
             m.Check: self._check,
@@ -102,10 +103,14 @@ class Transfers:
 
     def _claim(self, asked: m.Folder, process: m.Process) -> Task[Location]:
         root = folders.resolve(self.options, asked)
+        yield from self._claim_cut(m.ClaimCut(), process)
+        return root
+
+    def _claim_cut(self, claim: m.ClaimCut, process: m.Process) -> Task[m.Reply]:
         yield from self.fence.claim(process)
         while any(entry.is_being_set for entry in self.registry.entries.values()):
             yield tasks.LATER
-        return root
+        return m.Reply()
 
     def _claim_save(self, claim: m.ClaimSave, process: m.Process) -> Task[m.Reply]:
         self._unfinished_save = root = yield from self._claim(claim.folder, process)
