@@ -10,7 +10,7 @@ import psutil
 import pytest
 from simulator.scenario import MODES, Scenario
 
-from fleetps.persistence import checkpoint
+from fleetps.persistence import cut
 from fleetps.protocol import messages as m
 from fleetps.server.checkpoints.loading import Loader
 from fleetps.server.consistency import Bounded
@@ -112,7 +112,7 @@ def test_it_catches_shards_that_do_not_follow_each_other(tmp_path, monkeypatch):
 
 
 def test_it_catches_a_cut_that_ignores_a_worker_which_has_yet_to_reconnect(tmp_path, monkeypatch):
-    lagging = checkpoint._lagging
+    lagging = cut._lagging
 
     def only_those_that_every_shard_sees(marks):
         running = [{mark.process for mark in each if mark.is_running} for each in marks]
@@ -121,7 +121,7 @@ def test_it_catches_a_cut_that_ignores_a_worker_which_has_yet_to_reconnect(tmp_p
             mark for mark in lagging(marks) if all(mark.process in each for each in running + known)
         ]
 
-    monkeypatch.setattr(checkpoint, "_lagging", only_those_that_every_shard_sees)
+    monkeypatch.setattr(cut, "_lagging", only_those_that_every_shard_sees)
     monkeypatch.setattr("fleetps.coordinator.membership.Membership.may_resume", lambda *_: False)
     with pytest.raises(AssertionError, match="a push on one shard and not on another"):
         play(seeds_of("async"), tmp_path)

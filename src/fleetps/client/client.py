@@ -86,6 +86,7 @@ class Client:
         # The thread that runs the exit hooks. Any other is a daemon then, and ends quietly.
         self.exiting_thread: int | None = None
         self.seq = 0  # That of the last request.
+        self.moves = 0  # How often a shard has changed its server.
         self.pull_wait_s = self.push_wait_s = 0.0  # All threads' waits for reads, and for pushes.
         self.advise: Callable[[], str] = str  # It adds to the log of a wait for other workers.
         self._messages = 0

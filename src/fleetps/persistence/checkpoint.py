@@ -1,19 +1,18 @@
 """Leads the shards through a save or a load. `server.checkpoints.transfers` lists the stages."""
 
 import contextlib
+import functools
 import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from msgspec.structs import replace
 
-from fleetps.client.router import Router
 from fleetps.errors import CheckpointError, CheckpointMismatchError
 from fleetps.formats import folder, matching
 from fleetps.formats.matching import Matching, Unmatched
+from fleetps.persistence.cut import despite_failovers, hold_at_a_cut, leading
 from fleetps.protocol import messages as m
-from fleetps.protocol.limits import HEARTBEAT_TIMEOUT_MS
 from fleetps.protocol.placement import COORDINATOR
 from fleetps.protocol.specs import ParameterSpec
 from fleetps.training import discovery, named_tables, worker_state
@@ -23,9 +22,6 @@ from fleetps.util import signals
 from fleetps.util.locations import PathOrUrl, locate
 
 log = logging.getLogger(__name__)
-
-# The cut waits at least this long for a worker, so that a frozen one is given up first.
-_MIN_CUT_TIMEOUT_S = 2 * HEARTBEAT_TIMEOUT_MS / 1000
 
 
 def save(job: Job | None, dirname: PathOrUrl) -> None:
@@ -42,12 +38,16 @@ def save(job: Job | None, dirname: PathOrUrl) -> None:
             machine.before_save()
         names = {parameter.place: parameter.name for parameter in _parameters(job)}
         worker_state.warn_of_unsaved_buffers(job.plans)
-        state, save_id = worker_state.dump(job.plans), folder.new_id()
-        with _leading(router := job.router(job.timeout_s)):
-            router.ask_coordinator(m.ClaimSave(where, save_id))
-            _hold_at_a_cut(router, is_load=False)
-            parts = [reply.part for reply in router.broadcast(m.Save(where, save_id))]
-            router.ask_coordinator(m.Commit(parts, names, state))
+        state, router = worker_state.dump(job.plans), job.router(job.timeout_s)
+
+        def attempt() -> None:
+            with leading(router):
+                router.ask_coordinator(m.ClaimSave(where, save_id := folder.new_id()))
+                hold_at_a_cut(router, is_load=False)
+                parts = [reply.part for reply in router.broadcast(m.Save(where, save_id))]
+                router.ask_coordinator(m.Commit(parts, names, state))
+
+        despite_failovers(router, attempt, only_if_it_fails=True)
     log.info("saved a checkpoint to %s", dirname)
 
 
@@ -60,11 +60,17 @@ def load(job: Job | None, dirname: PathOrUrl, strict: bool) -> Unmatched:
             f"worker {job.rank.index} loads {dirname}, which the first worker may not have saved "
             "yet. Call fleet.barrier_worker() between the save and the load."
         )
-    with job.operation_lock, contextlib.ExitStack() as until_released:
+    with job.operation_lock:
         for machine in job.machines:
             machine.before_load()
-        mine, router = _parameters(job), job.router(job.timeout_s)
-        with _leading(router) as release:
+        attempt = functools.partial(_load, job, where, strict)
+        return despite_failovers(job.router(job.timeout_s), attempt, only_if_it_fails=True)
+
+
+def _load(job: Job, where: m.Folder, strict: bool) -> Unmatched:
+    mine, router = _parameters(job), job.router(job.timeout_s)
+    with contextlib.ExitStack() as until_released:
+        with leading(router) as release:
             claim = m.ClaimLoad(where, sorted(job.loaded), job.has_trained)
             (saved,) = router.wait(claimed := job.client.submit({COORDINATOR: claim}))
             found, loads = _match(job, mine, saved, strict), counts_of(claimed).loads
@@ -72,7 +78,7 @@ def load(job: Job | None, dirname: PathOrUrl, strict: bool) -> Unmatched:
                 for machine in job.machines:
                     machine.mode.send_edits()  # They last where the checkpoint has nothing.
                 router.broadcast(m.Check(where, saved.id, found.plan if found else None))
-                _hold_at_a_cut(router, is_load=True)
+                hold_at_a_cut(router, is_load=True)
                 # From here on the load cannot be given up. The release tells that it was made.
                 until_released.enter_context(signals.uninterruptible)
                 router.wait(loading := job.client.submit(router.to_all(m.Load())))
@@ -155,54 +161,3 @@ def _folder(dirname: PathOrUrl) -> m.Folder:
     # A relative path stays as it was written, since "./~" must not become "~".
     is_relative = isinstance(location, Path) and not location.is_absolute()
     return m.Folder(name if is_relative else str(location), os.getcwd())
-
-
-def _hold_at_a_cut(router: Router, is_load: bool) -> None:
-    """Stops all writes, and has every shard catch up with the one that has come furthest.
-
-    A worker counts as running if any shard says so. One that is yet to reconnect to a restarted
-    server is therefore waited for, and only a dead worker's last push can miss a shard.
-    """
-    timeout_s, cut = max(router.timeout_s, _MIN_CUT_TIMEOUT_S), list[m.Mark]()
-    deadline = router.client.now() + timeout_s
-    while True:
-        has_caught_up = bool(cut)
-        cut = _lagging([reply.marks for reply in router.broadcast(m.Hold(is_load, cut))])
-        awaited = [mark.process[0] for mark in cut if mark.is_running]
-        if not cut or (has_caught_up and not awaited):
-            return
-        if awaited and router.client.now() > deadline:
-            raise CheckpointError(
-                f"a push of worker {awaited[0]} has reached some servers, but not the others "
-                f"within {timeout_s:g} s. Nothing was saved or loaded. Mend that worker's "
-                "connections or stop it, and make the call again."
-            )
-
-
-def _lagging(marks: list[list[m.Mark]]) -> list[m.Mark]:
-    """Given each shard's marks, finds the processes whose writes some shard has yet to apply."""
-    by_process: dict[m.Process, list[m.Mark]] = {}
-    for mark in (mark for of_shard in marks for mark in of_shard):
-        by_process.setdefault(mark.process, []).append(mark)
-    lagging = []
-    for process, each in by_process.items():
-        written = max(mark.written for mark in each)
-        reached = min(mark.reached for mark in each) if len(each) == len(marks) else 0
-        # A shard that has run a sync push, and no longer has it parked, has closed its round.
-        parked = max(mark.parked for mark in each)
-        closed = parked if any(mark.parked < parked <= mark.reached for mark in each) else 0
-        if reached < written or closed:
-            is_running = any(mark.is_running for mark in each)
-            lagging.append(m.Mark(process, written, reached, is_running, closed))
-    return lagging
-
-
-@contextlib.contextmanager
-def _leading(router: Router) -> Iterator[m.Release]:
-    """Yields the release for the coordinator, and sends it however the block ends."""
-    release = m.Release()
-    try:
-        yield release
-    finally:
-        if not router.client.failure:
-            router.call(router.to_all(m.Release()) | {COORDINATOR: release})
