@@ -63,9 +63,11 @@ class SparseTable:
     @property
     def width(self) -> int: ...
     @property
-    def end(self) -> int: ...
+    def end(self) -> int:
+        """Where a scan ends. Ask again after each piece: rows may move to later positions."""
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """What it would take with all of its rows in RAM."""
     @property
     def evicted(self) -> int: ...
     @property

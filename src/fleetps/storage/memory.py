@@ -5,12 +5,16 @@ import hashlib
 from collections.abc import Iterator
 
 from fleetps import _native
-from fleetps.errors import TableFullError
+from fleetps.errors import FleetError, TableFullError
 from fleetps.protocol.placement import DenseLayout, ShardId
 from fleetps.protocol.specs import TableSpec
 from fleetps.storage.dense import DenseTable, dense_bytes
 from fleetps.storage.devices import open_device
 from fleetps.util.text import name_bytes
+
+
+class StorageError(FleetError):
+    """A table's rows on disk cannot be read. Every later call on that table raises it too."""
 
 
 class TableMemory:
@@ -29,6 +33,11 @@ class TableMemory:
     @property
     def nbytes(self) -> int:
         return self._dense_bytes + self._budget.used
+
+    @property
+    def free_bytes(self) -> int:
+        """How much more it can take, in the units of a table's `nbytes`, counting any disk."""
+        return max(0, self._budget.limit - self._budget.used)
 
     def make_dense(
         self, key: str, sizes: list[int], columns: int, made: DenseTable | None, shard: ShardId
