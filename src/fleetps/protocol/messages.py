@@ -142,6 +142,14 @@ class TableVersion(_Record):
     edits: Count
 
 
+class DeltaCursor(_Record):
+    """How far an export has read a sparse table on one shard. See `fleetps.storage.deltas`."""
+
+    version: TableVersion
+    evicted: Count
+    logged: Count | None  # How many ids the table's log has been given, if it has one.
+
+
 class Verdict(_Record):
     """How one shard ended a wait. The worker shows it to the others, so that they decide alike."""
 
@@ -245,6 +253,19 @@ class Changed(Reply):
     rows: Floats
     next: Count | None  # The row number to go on from, or None at the table's end.
     version: TableVersion
+
+
+class DeltaPiece(Reply):
+    ids: Ids
+    rows: Floats
+    removed: Ids
+    next: Count | None  # The row number to go on from, or None at the end.
+    cursor: DeltaCursor
+    is_too_old: bool = False  # The shard cannot tell what has changed since the given cursor.
+
+
+class Flags(Reply):
+    flags: bytes
 
 
 class Number(Reply):
@@ -457,6 +478,23 @@ class ReadChanged(Request[Changed]):
     max_rows: Annotated[int, Meta(ge=1, le=2**32)]
 
 
+class ReadDelta(Request[DeltaPiece]):
+    """As `ReadChanged`, with the ids that have lost their rows. With no cursor it reads all."""
+
+    op, effect = "read_delta", Effect.READ
+    key: str
+    since: DeltaCursor | None
+    first: Count
+    max_rows: Annotated[int, Meta(ge=1, le=2**32)]
+    keeps_log: bool  # Whether deltas will follow.
+
+
+class Contains(Request[Flags]):
+    op, effect = "contains", Effect.READ
+    key: str
+    ids: Ids
+
+
 class Describe(Request[Description]):
     op, effect = "describe", Effect.READ
     key: str
@@ -527,6 +565,13 @@ class ReadWorkerState(Request[Files]):
 
 class ReadPositions(Request[Positions]):
     op, effect = "positions", Effect.READ
+
+
+class SetPosition(Request[Reply]):
+    """Records a `Stamp.position` that no step carries: that of the end of a pass."""
+
+    op, effect = "set_position", Effect.WRITE
+    position: bytes
 
 
 class Folder(_Record):

@@ -13,6 +13,8 @@ from fleetps.protocol import messages as m
 from fleetps.server.checkpoints.autosave import Autosave
 from fleetps.server.consistency import POLICIES, Policy
 from fleetps.server.waiting import ParkedRequests
+from fleetps.storage import sparse
+from fleetps.storage.deltas import DeltaReader
 from fleetps.storage.mutations import AddSparse, ApplyPush
 from fleetps.storage.shard import Shard, lost_tables_error
 
@@ -26,6 +28,7 @@ class Handlers:
         self._shard, self._registry, self._waits, self._autosave = shard, registry, waits, autosave
         self._membership = registry.membership
         self._barrier = Barrier(self._membership, shard, self._progress)
+        self._deltas = DeltaReader(shard)
         self._policies: dict[str, Policy] = {}  # By optimizer.
         self._handlers: dict[type, Callable[[Call[Any]], Outcome]] = {
             m.Join: self._welcome,
@@ -45,6 +48,8 @@ class Handlers:
             m.ReadDense: self._read_dense,
             m.Scan: lambda call: shard.scan(call.request),
             m.ReadChanged: lambda call: shard.read_changed(call.request),
+            m.ReadDelta: lambda call: self._deltas.read(call.request),
+            m.Contains: self._contains,
             m.Describe: lambda call: shard.describe(call.request.key),
             m.WriteDense: self._edit,
             m.WriteRows: self._edit,
@@ -53,6 +58,7 @@ class Handlers:
             m.SetSteps: self._edit,
             m.Shrink: lambda call: shard.apply(call.request),
             m.ReadPositions: lambda call: m.Positions(dict(shard.positions)),
+            m.SetPosition: self._set_position,
             m.ReadWorkerState: lambda call: m.Files(registry.worker_state),
         }
 
@@ -183,6 +189,14 @@ class Handlers:
 
     def _read_dense(self, call: Call[m.ReadDense]) -> m.Values:
         return m.Values(self._shard.dense[call.request.key].read(call.request.column))
+
+    def _contains(self, call: Call[m.Contains]) -> m.Flags:
+        table = self._shard.sparse[call.request.key]
+        return m.Flags(sparse.contains(table, call.request.ids).tobytes())
+
+    def _set_position(self, call: Call[m.SetPosition]) -> m.Reply:
+        self._shard.apply(ApplyPush(m.Push(), positions=[(call.worker, call.request.position)]))
+        return m.Reply()
 
     def _edit(self, call: Call[Any]) -> m.Reply:
         self._registry.check_edit(call.process, call.request.key)

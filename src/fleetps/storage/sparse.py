@@ -1,12 +1,15 @@
 """Operations on a native sparse table that a shard and a geo worker's own rows both need."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fleetps import _native
 from fleetps.protocol.messages import Changed, TableVersion
 from fleetps.protocol.specs import Floats, Ids
 
 _SCANNED_AT_ONCE = 1 << 22  # So many rows' steps are compared in about ten milliseconds.
+_RECORD_FLOATS = 1 << 20
+_ROW_KIND = 2  # A record of this kind, or a higher one, has a row. See csrc/sparse_table.h.
 
 
 def read_changed(
@@ -27,6 +30,13 @@ def read_changed(
     if len(ids := table.scan(first, last, within_steps)) > max_rows:
         ids = table.scan(first, last := first + max_rows, within_steps)
     return Changed(ids, table.read(ids, 0, True), last if last < table.end else None, now)
+
+
+def contains(table: _native.SparseTable, ids: Ids) -> NDArray[np.bool_]:
+    """Which of the ids have rows."""
+    size = max(1, _RECORD_FLOATS // table.width)
+    parts = (ids[first : first + size] for first in range(0, max(len(ids), 1), size))
+    return np.concatenate([table.read_records(part)[0][:, 0] >= _ROW_KIND for part in parts])
 
 
 def renormed(rows: Floats, ids: Ids, max_norm: float, norm_type: float) -> tuple[Ids, Floats]:

@@ -122,6 +122,7 @@ class Worker:
         self.has_trained = False  # It is True from the first step or save on.
         self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.
         self.adopted_loads = 0  # How many of the job's checkpoint loads this model has taken up.
+        self.position: bytes | None = None  # In its data, as `fleet.resumable` last gave it.
         self._has_joined = False
         self._access: Access | None = None
         self._told_lost: list[int] = []
