@@ -1,9 +1,11 @@
 """Slot files as a torch dataset."""
 
 import importlib
+import json
 import os
 import random
-from collections.abc import Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -70,22 +72,67 @@ class SlotDataset(IterableDataset[Batch]):
         # Shared, so that a DataLoader's persistent processes see `set_epoch`.
         self._epoch = torch.zeros((), dtype=torch.int64, device="cpu").share_memory_()
         self._senders_place, self._unpickled_by = (0, 1), 0
+        # The folder is left out, since it may be mounted elsewhere after a restart.
+        listing = [(os.path.basename(path), size) for path, size in self._files]
+        self._files_checksum = zlib.crc32(json.dumps(listing).encode())
+        # Each of these two is an epoch and a number of batches.
+        self._progress: list[int] | None = None
+        self._resumed: tuple[int, int] | None = None
 
     def set_epoch(self, epoch: int) -> None:
         """Chooses the shuffle of the passes that start after this call. It is 0 at first."""
         self._epoch.fill_(in_range(epoch, "epoch", 0, 2**63 - 1))
 
     def __iter__(self) -> Iterator[Batch]:
-        worker, workers = self._place()
-        loader = get_worker_info()
-        process, processes = (loader.id, loader.num_workers) if loader else (0, 1)
+        (epoch, skip), self._resumed = self._resumed or (int(self._epoch), 0), None
+        worker, workers, process, processes = self._reader_place()
         pieces = share_of(self._files, worker, workers, process, processes)
-        shuffle = random.Random(f"{self._seed} {int(self._epoch)} {worker} {process}")
+        shuffle = random.Random(f"{self._seed} {epoch} {worker} {process}")
         if self._shuffle_buffer:
             shuffle.shuffle(pieces)
         sizes = self._batch_size, self._shuffle_buffer
         reader = Reader(self._slots, self._format, *sizes, shuffle.getrandbits(64))
-        return reader.batches(pieces, warns=worker == process == 0)
+        self._progress = progress = [epoch, skip]
+        return _counted(reader.batches(pieces, warns=worker == process == 0, skip=skip), progress)
+
+    def state_dict(self) -> dict[str, Any]:
+        """How far this process has come in its latest pass, as plain numbers.
+
+        torchdata's `StatefulDataLoader` calls it in each of its processes.
+        """
+        epoch, batches = self._resumed or self._progress or (int(self._epoch), 0)
+        return self._settings() | {"epoch": epoch, "batches": batches}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """Has the next pass go on from there, with that pass's shuffle. Later ones are whole."""
+        if not isinstance(state, Mapping):
+            raise ConfigurationError(f"state is a {type(state).__name__}. Pass a state_dict().")
+        for name, value in self._settings().items():
+            if state.get(name) != value:
+                raise ConfigurationError(
+                    f"the state is that of a SlotDataset with {name}={state.get(name)!r:.40}, and "
+                    f"this one has {value}, so it would give other batches. Resume with the same "
+                    "files, settings, and numbers of workers and DataLoader processes."
+                )
+        epoch, batches = (in_range(state.get(n), n, 0, 2**63 - 1) for n in ("epoch", "batches"))
+        self._resumed = epoch, batches
+
+    def _settings(self) -> dict[str, int]:
+        """All that settles which batches a reader gives, besides the epoch."""
+        place = zip(
+            ("worker", "workers", "process", "processes"), self._reader_place(), strict=True
+        )
+        return dict(
+            place,
+            files_checksum=self._files_checksum,
+            batch_size=self._batch_size,
+            shuffle_buffer=self._shuffle_buffer,
+            seed=self._seed if self._shuffle_buffer else 0,
+        )
+
+    def _reader_place(self) -> tuple[int, int, int, int]:
+        loader = get_worker_info()
+        return *self._place(), *((loader.id, loader.num_workers) if loader else (0, 1))
 
     def _place(self) -> tuple[int, int]:
         """This worker's index, and the number of workers that share the files."""
@@ -104,3 +151,9 @@ class SlotDataset(IterableDataset[Batch]):
     def __setstate__(self, state: dict[str, Any]) -> None:
         self.__dict__.update(state, _unpickled_by=os.getpid())
         self._epoch.share_memory_()
+
+
+def _counted(batches: Iterator[Batch], progress: list[int]) -> Iterator[Batch]:
+    for batch in batches:
+        progress[1] += 1
+        yield batch

@@ -39,7 +39,18 @@ class Reader:
         self._batcher = _native.SlotBatcher(text_format, specs, batch_size, buffer, seed)
         self._shuffle = random.Random(seed) if buffer else None
 
-    def batches(self, pieces: list[Piece], *, warns: bool) -> Iterator[Batch]:
+    def batches(self, pieces: list[Piece], *, warns: bool, skip: int) -> Iterator[Batch]:
+        """The first `skip` batches are parsed all the same, which restores the shuffle buffer."""
+        for number, _ in enumerate(self._fill(pieces)):
+            if number < skip:
+                self._batcher.take()
+            else:
+                yield self._collator.take(self._batcher)
+        if warns and not skip and self._format not in ("multislot", "parquet"):
+            self._warn_of_absent_slots()
+
+    def _fill(self, pieces: list[Piece]) -> Iterator[None]:
+        """Yields whenever the batcher has a batch to take."""
         for piece in pieces:
             path = piece.file.path
             try:
@@ -60,9 +71,7 @@ class Reader:
                     f"{path} cannot be read: {error.strerror}. Mend it or leave it out."
                 ) from error
         while self._batcher.drain():
-            yield self._collator.take(self._batcher)
-        if warns and self._format not in ("multislot", "parquet"):
-            self._warn_of_absent_slots()
+            yield
 
     def _warn_of_absent_slots(self) -> None:
         """A misspelt name is no error, since a slot may be empty."""
@@ -73,14 +82,14 @@ class Reader:
                 reprlib.repr(absent), self._collator.samples,
             )  # fmt: skip
 
-    def _read_parquet(self, file: io.BufferedReader, piece: Piece) -> Iterator[Batch]:
+    def _read_parquet(self, file: io.BufferedReader, piece: Piece) -> Iterator[None]:
         from fleetps.data import parquet  # pyarrow is an extra.
 
         for _ in parquet.load_each(self._batcher, file, piece, self._slots, self._shuffle):
             while self._batcher.fill():
-                yield self._collator.take(self._batcher)
+                yield
 
-    def _read_text(self, file: io.BufferedReader, piece: Piece) -> Iterator[Batch]:
+    def _read_text(self, file: io.BufferedReader, piece: Piece) -> Iterator[None]:
         (path, size), start, end = piece
         is_gzip = file.peek(2).startswith(_GZIP_MAGIC)
         stream = gzip.GzipFile(fileobj=file) if is_gzip else file
@@ -96,7 +105,7 @@ class Reader:
         for block in blocks:
             self._batcher.load(block)
             while (outcome := self._batcher.fill()) is True:
-                yield self._collator.take(self._batcher)
+                yield
             if outcome:
                 skipped = _count_lines(file, first)
                 raise faults.bad_line(path, skipped, outcome, self._format, self._slots)

@@ -98,9 +98,24 @@ class Job(Worker):
                 machine.after_collective()
             return reply
 
+    def end_pass(self, position: bytes) -> None:
+        """Records that a pass of `fleet.resumable` is over, if its last batch has had its step."""
+        with self.operation_lock:
+            stepped = [each for each in self.machines if each.progress.position is self.position]
+            if self.position is not None and not stepped:
+                return
+            self.position = position
+            for machine in self.machines:
+                machine.resume()
+                machine.progress.position = position
+            # In geo mode it goes with the next exchange, which the last local steps wait for too.
+            if not any(plan.steps_locally for plan in self.plans):
+                self.router(self.timeout_s).broadcast(m.SetPosition(position))
+
     def adopt_load(self, files: m.WorkerState, places: dict[str, str] | None) -> None:
         """Takes up the values that a load has put on the servers."""
         self.reads.min_seq, self.has_worker_state = self.client.seq, bool(files)
+        self.position = None
         worker_state.set_buffers(self.plans, files, only_new_models=False)
         for machine in self.machines:
             machine.after_load()

@@ -1,6 +1,7 @@
 """Pulls the rows of the coming batches while the worker computes on the current one."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -11,6 +12,7 @@ from fleetps.embedding.rewrite import Rewritten, Stock
 from fleetps.embedding.table import Table, as_ids
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
+from fleetps.training import resumable
 from fleetps.training.job import if_worker
 from fleetps.training.prefetch_window import PrefetchWindow
 from fleetps.training.pulls import PulledRows, PullKey, Pulls
@@ -28,8 +30,10 @@ def prefetch(
         yield from batches
         return
     window, failure = PrefetchWindow(learns=lookups is None), None
+    reached: deque[resumable.Reached] = deque()
     coming = (
-        (batch, _plan(lookups(batch)) if lookups else _guess(window, batch)) for batch in batches
+        (batch, _plan(lookups(batch)) if lookups else _guess(window, batch))
+        for batch in resumable.read_ahead(batches, reached)
     )
     job.reads.windows.append(window)
     try:
@@ -41,6 +45,9 @@ def prefetch(
                     window.queue.append(entry)
             except Exception as error:  # The batches before it come first, as in a plain loop.
                 failure = error
+            if failure and not window.queue:
+                break
+            resumable.catch_up(job, reached.popleft())
             if not window.queue:
                 break
             yield window.advance()

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from fleetps.protocol.messages import Pulled, Pushed, Stamp
+from fleetps.protocol.placement import COORDINATOR
 
 
 class Staleness(NamedTuple):
@@ -28,10 +29,15 @@ class Progress:
         # For each shard, this has its global step when it gave out the weights that are held here.
         self._seen: list[float] = [0] * shard_count
         self._measured = 0
+        self.position: bytes | None = None  # The worker's, when this optimizer last stepped.
 
     def stamps(self, weight: float, needs_floor: int, lookahead: bool) -> list[Stamp]:
-        """Makes a step's stamp for each shard."""
-        return [Stamp(self.key, weight, s, self.clock, needs_floor, lookahead) for s in self._seen]
+        """Makes a step's stamp for each shard. The coordinator's has the position."""
+        stamps = [
+            Stamp(self.key, weight, s, self.clock, needs_floor, lookahead) for s in self._seen
+        ]
+        stamps[COORDINATOR].position = self.position
+        return stamps
 
     def has_missed_steps(self) -> bool:
         return self.global_step > self._seen[0]

@@ -147,6 +147,7 @@ class StepMachine:
             if clears:
                 self.plan.clear_gradients(tables_too=not gradients.is_update)
             self.phase, self.worker.has_trained = Phase.SENDING, True
+            self.progress.position = self.worker.position
             if (keep := self.mode.send(gradients)) is not None:
                 with signals.critical:
                     self.phase = Phase.WAITING
@@ -249,7 +250,7 @@ class StepMachine:
 
     def after_load(self) -> None:
         self.mode.discard_changes()
-        self.progress.global_step = 0  # It may fall.
+        self.progress.global_step, self.progress.position = 0, None  # Both may fall.
         self._refresh()
         for table in self.plan.stock_tables:
             table.discard_edits()
