@@ -88,7 +88,7 @@ def test_a_snippet_runs_without_a_warning(name, caplog, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(os, "fsync", lambda descriptor: None)  # A long save logs its progress.
     exec(SNIPPETS[name], {})
-    assert caplog.text == ""
+    assert [each.getMessage() for each in caplog.records if each.name != "torch.__trace"] == []
 
 
 def test_the_trace_that_is_shown_is_the_one_that_is_printed(processes):

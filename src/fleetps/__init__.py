@@ -35,9 +35,11 @@ __all__ = [
     "DenseSlot",
     "FleetError",
     "InvalidDistributionError",
+    "LiveModel",
     "ModelMismatchError",
     "NonFiniteGradientError",
     "ProbabilityEntry",
+    "RowsAsInputs",
     "ServerUnavailableError",
     "SlotDataset",
     "SparseEmbedding",
@@ -72,6 +74,8 @@ _HOMES = {
     "CountFilterEntry": "entries",
     "ProbabilityEntry": "entries",
     "load_inference_model": "serving.load",
+    "LiveModel": "serving.live",
+    "RowsAsInputs": "serving.programs",
     "DeferredCheck": "sampling",
     "DenseSlot": "data.slots",
     "SlotDataset": "data.dataset",
@@ -92,7 +96,9 @@ if TYPE_CHECKING:
     from fleetps.entries import CountFilterEntry, ProbabilityEntry
     from fleetps.modules import SparseEmbedding, SparseEmbeddingBag
     from fleetps.sampling import DeferredCheck, multinomial
+    from fleetps.serving.live import LiveModel
     from fleetps.serving.load import load_inference_model
+    from fleetps.serving.programs import RowsAsInputs
     from fleetps.trace import trace_nonfinite
 else:
 

@@ -62,3 +62,7 @@ class ArgumentError(ConfigurationError, RuntimeError):
 
 class InitializerReplacedError(FleetError):
     """Not public: another worker has taken over setting the initial values that this one began."""
+
+
+class TableReplacedError(FleetError):
+    """Not public: a table was loaded or moved, so a read of its rows must start again."""

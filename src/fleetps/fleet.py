@@ -30,6 +30,7 @@ from fleetps.training import collectives as util
 from fleetps.training import discovery, job, metrics, worker_state
 from fleetps.training import optimizer as _optimizer
 from fleetps.training import prefetch as _prefetch
+from fleetps.training import resumable as _resumable
 from fleetps.training import shrink as _shrink
 from fleetps.util.locations import locate
 
@@ -52,6 +53,7 @@ __all__ = [
     "metrics",
     "prefetch",
     "refresh",
+    "resumable",
     "run_server",
     "save_inference_model",
     "save_persistables",
@@ -272,18 +274,27 @@ def load_model(dirname: str | os.PathLike[str], *, strict: bool = True) -> Unmat
 
 
 def save_inference_model(
-    dirname: str | os.PathLike[str], *, model: nn.Module | None = None
+    dirname: str | os.PathLike[str],
+    *,
+    model: nn.Module | None = None,
+    delta: bool = False,
+    row_dtype: Literal["float32", "float16", "int8"] = "float32",
 ) -> None:
     """Writes the weights alone, for `fleetps.load_inference_model`. Only the first worker does.
 
         fleet.barrier_worker()
         fleet.save_inference_model("exported")
 
-    `model` is needed only if there is no single one: the `distributed_model`, or else the module
-    that holds all the optimizers' parameters.
+    Args:
+        dirname: A folder or a URL.
+        model: It is needed only if there is no single one: the `distributed_model`, or else the
+            module that holds all the optimizers' parameters.
+        delta: Adds only what has changed to the folder's export, for a `fleetps.LiveModel`. That is
+            one consistent state, even while others train. Where it must, it writes a new base.
+        row_dtype: How the tables' rows are stored.
     """
     if running := job.if_worker():
-        export.save(running, locate(dirname), model)
+        export.save(running, locate(dirname), model, bool(delta), row_dtype)
 
 
 def shrink(
@@ -318,6 +329,20 @@ def prefetch(
     The model may look them up in any order or slices. Other ids are pulled when they are needed.
     """
     return _prefetch.prefetch(batches, lookups)
+
+
+def resumable(loader: Iterable[_Batch]) -> Iterator[_Batch]:
+    """Yields one pass of the loader's batches, without those that the tables have seen.
+
+        for epoch in range(epochs):
+            for batch in fleet.resumable(loader):
+                optimizer.minimize(loss_of(model, batch))
+
+    Each push records how far this worker has come, and checkpoints keep that. After a restart or a
+    load, run the loop from its first epoch: finished passes yield nothing, and the next one goes on
+    where it was. It uses the loader's `state_dict()` if there is one, and otherwise skips batches.
+    """
+    return _resumable.resumable(loader)
 
 
 def stats() -> dict[str, Any]:

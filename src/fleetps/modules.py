@@ -12,6 +12,7 @@ from fleetps.embedding.table import as_ids
 from fleetps.entries import Entry
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.specs import TableSpec
+from fleetps.serving import programs
 from fleetps.training import job, named_tables
 from fleetps.util.torch_compat import state_without_parameters
 
@@ -88,6 +89,8 @@ class SparseEmbedding(_InJob):
     @lookup.uncompiled
     def forward(self, input: Tensor) -> Tensor:
         self._refuse_proxy(input)
+        if self._table.source.is_exported and programs.takes_over(self):
+            return programs.look_up(self, input, None)
         return lookup.through_jagged(input, self._embed)
 
     def _embed(self, input: Tensor) -> Tensor:
@@ -136,9 +139,12 @@ class SparseEmbeddingBag(_InJob):
         self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None
     ) -> Tensor:
         self._refuse_proxy(input)
-        table, unknown_as_zeros = self._source()
         options = self.mode, self.include_last_offset, self._padding
-        input, bags = lookup.Bags(offsets, per_sample_weights, *options).unnest(input)
+        bags = lookup.Bags(offsets, per_sample_weights, *options)
+        if self._table.source.is_exported and programs.takes_over(self):
+            return programs.look_up(self, input, bags)
+        table, unknown_as_zeros = self._source()
+        input, bags = bags.unnest(input)
         ids = as_ids(input, table.label)
         return lookup.embed_bags(table, table.source, ids, bags, unknown_as_zeros)
 

@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 
+from fleetps.formats import delta
 from fleetps.formats.checkpoint import CHECKPOINT, Checkpoint
 from fleetps.formats.export import EXPORT, ExportManifest
-from fleetps.formats.folder import MANIFEST, check_files, name_save
+from fleetps.formats.folder import MANIFEST, check_files, name_save, name_time, os_error
 from fleetps.server.checkpoints import folders
 from fleetps.util.locations import Location
 from fleetps.util.text import name_bytes, shown
@@ -21,6 +22,8 @@ def describe(folder: Location, verify: bool) -> Iterator[str]:
         size = name_bytes(sum(file.bytes for file in saved.files))
         checked = "checksums" if verify else "sizes"
         yield f"  {len(saved.files):,} files, {size}; their {checked} are right"
+        if isinstance(saved, ExportManifest):
+            yield from _delta_lines(each, saved)
 
 
 def _saves_in(folder: Location) -> list[Location]:
@@ -32,9 +35,27 @@ def _saves_in(folder: Location) -> list[Location]:
 
 
 def _export_lines(saved: ExportManifest) -> Iterator[str]:
-    yield f"  format {EXPORT.version}, a model for inference"
+    rows = "" if saved.row_dtype == "float32" else f", with {saved.row_dtype} rows"
+    yield f"  format {saved.format_version()}, a model for inference{rows}"
     for name, table in saved.tables.items():
         yield f"  sparse table {name!r}: {table.rows:,} rows of {table.dim}"
+
+
+def _delta_lines(folder: Location, base: ExportManifest) -> Iterator[str]:
+    """A delta has no size in a manifest, so each one is read and its checksum is compared."""
+    try:
+        if count := delta.count(folder, base):
+            yield f"  {count:,} deltas, up to version {base.serial + count}:"
+        for number in range(1, count + 1):
+            read = delta.read(folder, base, number)
+            rows = sum(len(change.ids) for change in read.changes)
+            removed = sum(len(change.removed) for change in read.changes)
+            yield (
+                f"    delta {number}, saved at {name_time(read.saved_at)}: {rows:,} rows, "
+                f"{removed:,} ids removed, {name_bytes(read.nbytes)}"
+            )
+    except OSError as error:
+        raise os_error(error) from None
 
 
 def _checkpoint_lines(saved: Checkpoint) -> Iterator[str]:

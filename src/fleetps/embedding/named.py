@@ -11,7 +11,7 @@ from torch.fx import Proxy
 from fleetps import ops
 from fleetps.dense import loads
 from fleetps.embedding.table import Table, as_ids, name_id
-from fleetps.errors import ConfigurationError, FleetError
+from fleetps.errors import ConfigurationError, FleetError, TableReplacedError
 from fleetps.util.torch_compat import is_transforming, own_parameters, version_of
 
 log = logging.getLogger(__name__)
@@ -79,7 +79,7 @@ class TableModule(nn.Module):
         return FleetError(
             f"{self._table.label} has its rows on the servers, so it cannot run under torch.func, "
             "torch.fx, torch.export or TorchScript. Look the rows up first, and transform the rest "
-            "of the model. fleet.save_inference_model() exports all of it."
+            "of the model. torch.export takes all of a model from fleetps.load_inference_model()."
         )
 
     def _refuse_proxy(self, input: object) -> None:
@@ -118,12 +118,23 @@ class TableModule(nn.Module):
         """How many rows the servers store: one for each id that was pushed or assigned."""
         return self._table.source.num_rows()
 
+    def contains(self, ids: Tensor) -> Tensor:
+        """Which ids have a stored row, as a bool tensor of their shape and on their device."""
+        on_host = as_ids(ids, self._table.label)
+        return self._table.source.contains(on_host.reshape(-1)).view(ids.shape).to(ids.device)
+
     def export(self) -> tuple[Tensor, Tensor]:
         """Every stored id, as int64 in rising order, and its row as float32, on the CPU."""
         nothing = torch.empty(0, dtype=torch.int64, device="cpu"), self._table.source.new_rows(0)
-        ids, rows = zip(nothing, *self.export_pieces(), strict=True)
-        ordered, order = torch.cat(ids).sort()
-        return ordered, torch.cat(rows)[order]
+        try:
+            pieces = list(self.export_pieces())
+        except TableReplacedError:  # A failover or a move has given its rows other numbers.
+            pieces = list(self.export_pieces())
+        ids, rows = zip(nothing, *pieces, strict=True)
+        ordered, order = torch.cat(ids).sort(stable=True)
+        # An id comes twice if its row has moved on the server meanwhile.
+        distinct, counts = ordered.unique_consecutive(return_counts=True)
+        return distinct, torch.cat(rows)[order[counts.cumsum(0) - 1]]
 
     def export_pieces(self, max_rows: int = 100_000) -> Iterator[tuple[Tensor, Tensor]]:
         """As `export`, in no order and at most `max_rows` at a time, for a large table."""
@@ -159,7 +170,7 @@ class TableModule(nn.Module):
 
     def extra_repr(self) -> str:
         padding = "" if self.padding_idx is None else f", padding_idx={self.padding_idx}"
-        return f"{self.name!r}, {self.embedding_dim}{padding}"
+        return f"{self.name!r}, {self.embedding_dim}{padding}{self._table.source.describe_use()}"
 
 
 def table_modules(model: nn.Module) -> list[TableModule]:

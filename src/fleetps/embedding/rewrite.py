@@ -4,7 +4,10 @@ A module's class is swapped for one that has `Rewritten` just above the stock cl
 subclass's own `forward`, its hooks and `isinstance` all keep working.
 """
 
+import contextlib
+import contextvars
 import functools
+from collections.abc import Iterator
 from typing import Any, NoReturn
 
 import torch
@@ -25,6 +28,18 @@ from fleetps.util.torch_compat import (
 )
 
 Stock = nn.Embedding | nn.EmbeddingBag
+
+_lists_rows = contextvars.ContextVar("lists_rows", default=True)
+
+
+@contextlib.contextmanager
+def without_rows() -> Iterator[None]:
+    """In the block, `state_dict()` lists a stock table's weight and does not refresh it."""
+    token = _lists_rows.set(False)
+    try:
+        yield
+    finally:
+        _lists_rows.reset(token)
 
 
 def unsupported_option(module: Stock) -> tuple[str, str] | None:
@@ -83,6 +98,8 @@ class Rewritten(nn.Module):
         super().register_parameter(name, param)
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        if not _lists_rows.get():
+            return super()._save_to_state_dict(destination, prefix, keep_vars)
         (table := self._fleetps_table).verify()
         super()._save_to_state_dict(destination, prefix, keep_vars)
         loads.refresh_for(destination, [table])

@@ -97,6 +97,14 @@ class RowSource(abc.ABC):
     @abc.abstractmethod
     def num_rows(self) -> int: ...
 
+    def contains(self, ids: Tensor) -> Tensor:
+        """Which of the ids, along one axis, have stored rows. Only a named table is asked."""
+        raise NotImplementedError
+
+    def describe_use(self) -> str:
+        """What a module's `repr` adds."""
+        return ""
+
     @abc.abstractmethod
     def scan(self, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Yields every stored id with its weights, in pieces of at most `max_rows`."""

@@ -29,7 +29,11 @@ MAX_MANIFEST_BYTES = 256 << 20
 
 _ID = re.compile(r"[0-9a-f]{16}")
 _BLOCK_BYTES = 1 << 20
-_WRITERS = {"fleetps checkpoint": "save_persistables", "fleetps model": "save_inference_model"}
+_WRITERS = {
+    "fleetps checkpoint": "save_persistables",
+    "fleetps model": "save_inference_model",
+    "fleetps delta": "save_inference_model(delta=True)",
+}
 _in_folder = threading.RLock()  # A save that is given up tidies, while its commit may still run.
 # A store may carry out a write whose reply was lost, so the data of these saves must stay.
 _may_be_committed: set[str] = set()
@@ -52,6 +56,10 @@ class Manifest(Struct, kw_only=True):
     def check(self) -> None:
         """Raises ValueError if the fields contradict each other."""
 
+    def format_version(self) -> int:
+        """The lowest version of its format that can hold it."""
+        return 1
+
 
 _Manifest = TypeVar("_Manifest", bound=Manifest)
 _Location = TypeVar("_Location", bound=Location)
@@ -60,7 +68,7 @@ _Location = TypeVar("_Location", bound=Location)
 @dataclass(frozen=True)
 class Format(Generic[_Manifest]):
     name: str
-    version: int
+    version: int  # The latest. Every earlier one is read too.
     kind: type[_Manifest]
 
     def is_in(self, folder: Location) -> bool:
@@ -94,14 +102,14 @@ class Format(Generic[_Manifest]):
         try:
             fields = json.loads(data)
             self._require_own(fields, path)
-            if (version := fields.get("version")) != self.version:
+            if (version := fields.get("version")) not in range(1, self.version + 1):
                 raise CheckpointError(
                     f"{path} has format version {version!r:.20}, and this release reads version "
-                    f"{self.version}. Upgrade fleetps."
+                    f"{self.version}{' and earlier' * (self.version > 1)}. Upgrade fleetps."
                 )
             if fields.pop("checksum", None) != _checksum(fields):
                 raise ValueError("its checksum does not match")
-            manifest = msgspec.convert(fields, self.kind)
+            manifest = msgspec.convert(fields, self.kind, str_keys=True)
             manifest.check()
         except (ValueError, msgspec.ValidationError, RecursionError) as error:
             raise CheckpointError(
@@ -110,7 +118,8 @@ class Format(Generic[_Manifest]):
         return manifest
 
     def encode(self, manifest: _Manifest) -> bytes:
-        whole = {"format": self.name, "version": self.version} | msgspec.to_builtins(manifest)
+        whole = {"format": self.name, "version": manifest.format_version()}
+        whole |= msgspec.to_builtins(manifest, str_keys=True)
         return json.dumps(whole | {"checksum": _checksum(whole)}, indent=1).encode()
 
     def prepare(self, folder: Location, save_id: str) -> None:
@@ -121,7 +130,7 @@ class Format(Generic[_Manifest]):
             self.tidy(folder)
             data_folder(folder, save_id).mkdir()
 
-    def commit(self, folder: Location, manifest: _Manifest) -> None:
+    def commit(self, folder: Location, manifest: _Manifest, spared: str | None = None) -> None:
         """Until the manifest is replaced, the folder holds the last save; after it, this one."""
         data, encoded = data_folder(folder, manifest.id), self.encode(manifest)
         self.decode(encoded, data / MANIFEST)  # Never replace a good one with a bad one.
@@ -133,13 +142,16 @@ class Format(Generic[_Manifest]):
                 _may_be_committed.remove(manifest.id)
             else:
                 _rename_manifest_in(folder, data_folder(folder, manifest.id), encoded)
-            self.tidy(folder)
+            self.tidy(folder, spared)
 
-    def tidy(self, folder: Location) -> None:
-        """Removes the data that the manifest does not list. Under a damaged one, all stays."""
+    def tidy(self, folder: Location, spared: str | None = None) -> None:
+        """Removes the data of all saves but the manifest's and the one whose id is `spared`.
+
+        Under a damaged manifest, all stays.
+        """
         with _in_folder, contextlib.suppress(FleetError, OSError):
             kept = self.read(folder).id if (folder / MANIFEST).exists() else None
-            for save_id in _saves_in(folder) - {kept} - _may_be_committed:
+            for save_id in _saves_in(folder) - {kept, spared} - _may_be_committed:
                 remove_tree(data_folder(folder, save_id))
 
     def _require_replaceable(self, folder: Location) -> None:
@@ -175,8 +187,11 @@ def data_folder(folder: _Location, save_id: str) -> _Location:
 
 
 def name_save(folder: Location, manifest: Manifest) -> str:
-    at = time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(manifest.saved_at))
-    return f"{folder}, saved at {at}"
+    return f"{folder}, saved at {name_time(manifest.saved_at)}"
+
+
+def name_time(seconds: float) -> str:
+    return time.strftime("%Y-%m-%d %H:%M:%S UTC", time.gmtime(seconds))
 
 
 def crc32_of(path: Location) -> int:

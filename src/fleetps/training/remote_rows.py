@@ -2,17 +2,20 @@
 
 from collections.abc import Callable, Iterator
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from fleetps import ops
 from fleetps.dense.flat import join_rows
 from fleetps.embedding.source import Findable, RoutedIds, Versions
-from fleetps.errors import FleetError
+from fleetps.errors import FleetError, TableReplacedError
 from fleetps.protocol import messages as m
 from fleetps.protocol.specs import TableSpec
 from fleetps.training.pulls import Access, PulledRows
 from fleetps.util.torch_compat import backward_id
+
+_IDS_ASKED_AT_ONCE = 1 << 18
 
 
 class RemoteRows(PulledRows):
@@ -81,11 +84,12 @@ class RemoteRows(PulledRows):
                 for s, n in starts.items()
             }
             pieces = dict(zip(reads, router.call(reads), strict=True))
+            starts = {s: piece.next for s, piece in pieces.items() if piece.next is not None}
             for shard, piece in pieces.items():
-                reached.setdefault(shard, piece.version)
+                if reached.setdefault(shard, piece.version).epoch != piece.version.epoch:
+                    reached[shard], starts[shard] = piece.version, 0  # Its rows were renumbered.
                 if len(piece.ids):
                     yield torch.from_numpy(piece.ids), join_rows([piece.rows], self.dim)
-            starts = {s: piece.next for s, piece in pieces.items() if piece.next is not None}
         versions[:] = reached.values()
 
     def edit(self, ids: Tensor, rows: Tensor, is_deferred: bool) -> None:
@@ -121,6 +125,16 @@ class RemoteRows(PulledRows):
     def num_rows(self) -> int:
         return sum(reply.rows for reply in self.access.router.broadcast(m.Describe(self.key)))
 
+    def contains(self, ids: Tensor) -> Tensor:
+        router, found = self.access.router, []
+        for piece in ids.split(_IDS_ASKED_AT_ONCE):
+            unique = ops.Unique(piece, router.shard_count)
+            parts = enumerate(unique.ids.split(unique.counts))
+            replies = router.call({s: m.Contains(self.key, part.numpy()) for s, part in parts})
+            flags = np.frombuffer(b"".join(reply.flags for reply in replies), np.bool_)
+            found.append(torch.from_numpy(flags[unique.positions.numpy()]))
+        return torch.cat(found)
+
     def scan(self, max_rows: int) -> Iterator[tuple[Tensor, Tensor]]:
         router, size, first = self.access.router, min(max_rows, self.piece_rows), 0
         has_more, generations = True, dict[int, bytes]()
@@ -128,9 +142,9 @@ class RemoteRows(PulledRows):
             pieces = router.broadcast(m.Scan(self.key, first, first := first + size))
             for shard, piece in enumerate(pieces):
                 if generations.setdefault(shard, piece.generation) != piece.generation:
-                    raise FleetError(
-                        f"{self.key} was loaded, or its server restarted, while its rows were "
-                        "being exported, so some would be missed. Start the export again."
+                    raise TableReplacedError(
+                        f"{self.key} was loaded, or its server restarted or replaced, while its "
+                        "rows were being exported, so some would be missed. Start the export again."
                     )
             for piece in pieces:
                 if len(piece.ids):

@@ -8,7 +8,7 @@ import copyreg
 import multiprocessing
 import operator
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -282,6 +282,28 @@ def outermost_module_call() -> ModuleCall | None:
         return None
     names = outermost.f_locals
     return ModuleCall(names["self"], (names["args"], names["kwargs"]), names)
+
+
+def threads_in_methods(modules: Collection[int]) -> set[int]:
+    """The threads that run a method of a module whose `id` is given."""
+    frames = sys._current_frames().items()
+    return {thread for thread, frame in frames if next(_methods(frame, modules), None)}
+
+
+def is_in_outer_method(hooked: nn.Module, modules: Collection[int]) -> bool:
+    """Whether a hook's thread runs such a method, besides torch's own call of `hooked`."""
+    return any(
+        module is not hooked or code.co_filename != _MODULE_CALL.co_filename
+        for module, code in _methods(sys._getframe(1), modules)
+    )
+
+
+def _methods(frame: Any, modules: Collection[int]) -> Iterator[tuple[nn.Module, Any]]:
+    while frame is not None:
+        is_method = frame.f_code.co_varnames[:1] == ("self",)
+        if is_method and id(owner := frame.f_locals.get("self")) in modules:
+            yield owner, frame.f_code
+        frame = frame.f_back
 
 
 def default_store() -> "torch.distributed.Store":
