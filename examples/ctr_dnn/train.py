@@ -27,6 +27,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument(
         "--count-filter", type=int, default=0, metavar="N", help="an id's N-th step makes its row"
     )
+    parser.add_argument("--row-dtype", choices=["float32", "float16", "int8"], default="float32")
     parser.add_argument("--epochs", type=int, default=1)
     parser.add_argument("--batch-size", type=int, default=128, help="on each worker")
     parser.add_argument("--lr", type=float, default=1e-3)
@@ -45,8 +46,9 @@ def train(model: DNN, args: argparse.Namespace) -> None:
     optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), args.lr))
     for epoch in range(1, args.epochs + 1):
         batches = clicks.read(args.train, args.format, args.batch_size, seed=args.seed + epoch)
+        unseen = fleet.resumable(batches)  # A restarted worker goes on where the tables are.
         total_loss, samples = 0.0, 0
-        for step, batch in enumerate(fleet.prefetch(batches, lambda b: {model.table: b.ids}), 1):
+        for step, batch in enumerate(fleet.prefetch(unseen, lambda b: {model.table: b.ids}), 1):
             loss = binary_cross_entropy_with_logits(model(batch), batch.label)
             optimizer.minimize(loss)
             total_loss += loss.item() * len(batch.label)
@@ -54,9 +56,10 @@ def train(model: DNN, args: argparse.Namespace) -> None:
             if step % 1000 == 0:
                 report(f"epoch {epoch} step {step} loss {total_loss / samples:.4f}")
         total_loss, samples = fleet.metrics.sum([total_loss, samples])
-        if not samples:
+        if samples:
+            report(f"epoch {epoch} loss {total_loss / samples:.4f} samples {samples:.0f}")
+        elif not optimizer.global_step:
             raise DataError("the --train files have no samples. Check the paths.")
-        report(f"epoch {epoch} loss {total_loss / samples:.4f} samples {samples:.0f}")
 
 
 def report(message: str) -> None:
@@ -78,7 +81,7 @@ def main() -> None:
     model = DNN(fleetps.CountFilterEntry(args.count_filter))
     train(model, args)
     fleet.barrier_worker()  # Every worker's pushes are in.
-    fleet.save_inference_model(args.model)
+    fleet.save_inference_model(args.model, row_dtype=args.row_dtype)
     if fleet.is_first_worker():
         report(f"exported {model.table.num_rows()} rows to {args.model}")
         if args.test or not args.train:

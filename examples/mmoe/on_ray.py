@@ -30,11 +30,12 @@ def work(config: dict[str, argparse.Namespace]) -> None:
     if (checkpoint / "manifest.json").exists():
         fleet.load_model(checkpoint)
         print(f"going on after epoch {int(model.epochs_done)}", flush=True)
-    for epoch in range(int(model.epochs_done) + 1, args.epochs + 1):
-        train.train_epoch(model, train_set, minimize, epoch, args)
-        model.epochs_done.fill_(epoch)
-        fleet.barrier_worker()
-        fleet.save_persistables(checkpoint)
+    for epoch in range(1, args.epochs + 1):
+        train.train_epoch(model, train_set, minimize, epoch, args)  # It skips what is trained.
+        if epoch > model.epochs_done:
+            model.epochs_done.fill_(epoch)
+            fleet.barrier_worker()
+            fleet.save_persistables(checkpoint)
     fleet.barrier_worker()
     fleet.stop_worker()
     if fleet.is_first_worker():

@@ -68,6 +68,7 @@ def train_epoch(
     mine = order[fleet.worker_index() :: fleet.worker_num()]
     batches = samples.batches(mine, args.batch_size)
     if not args.baseline:
+        batches = fleet.resumable(batches)  # A restarted worker goes on where the tables are.
         batches = fleet.prefetch(batches, lambda b: {model.table: b.features, model.tags: b.tags})
     steps, scores = math.ceil(len(mine) / args.batch_size), Scores()
     progress = tqdm(batches, f"epoch {epoch}", steps, disable=not fleet.is_first_worker())
