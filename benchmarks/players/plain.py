@@ -6,6 +6,7 @@ from collections.abc import Callable
 import seat
 import torch
 from ctr26 import DIM, LR, SLOTS, Batch
+from publishing import Publisher
 from torch import Tensor, nn
 from tower import Tower, in_torch
 
@@ -14,6 +15,7 @@ from fleetps import fleet
 
 parser = argparse.ArgumentParser()
 parser.add_argument("--prefetch", action="store_true")
+parser.add_argument("--deltas", choices=["loop", "thread"], help="writes one each second")
 args = parser.parse_args()
 
 
@@ -29,11 +31,14 @@ class Model(nn.Module):
 
 model = Model()
 optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), LR))
+publisher = Publisher("exported", 1.0, args.deltas)
 
 
 def train(batches: list[Batch]) -> Callable[[], float]:
-    for batch in fleet.prefetch(batches) if args.prefetch else batches:
-        optimizer.minimize(loss := model(batch))
+    with publisher.running():
+        for batch in fleet.prefetch(batches) if args.prefetch else batches:
+            optimizer.minimize(loss := model(batch))
+            publisher.after_step()
     fleet.barrier_worker()  # The last push counts too.
     return loss.item
 
