@@ -11,7 +11,9 @@ import pytest
 
 PACKAGE = Path(__file__).parent.parent / "src" / "fleetps"
 
-SOCKET_FILES = ["transport/zmq_server.py", "transport/zmq_client.py"]
+SOCKET_FILES = [
+    f"transport/{name}.py" for name in ("zmq_server", "zmq_peers", "zmq_client", "context")
+]
 BINDINGS = ("csrc/binding/", "csrc/cuda/module.cpp")
 WITHOUT_TORCH = "protocol", "formats", "transport", "storage", "coordinator", "server", "client"
 

@@ -24,7 +24,7 @@ from nodes import (
     work,
 )
 
-from fleetps.persistence import checkpoint
+from fleetps.persistence import cut
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS, PEER_TIMEOUT_S
 from fleetps.protocol.placement import Placement
@@ -78,7 +78,7 @@ def test_a_request_declares_its_op_and_effect_and_has_one_handler(kind):
     assert isinstance(kind.effect, m.Effect)
     assert kind in m.AnyRequest.__args__
     shard = job("a")[0].shards[0]
-    handlers, stages = shard._handlers._handlers, shard.checkpoints._transfers._stages
+    handlers, stages = shard.handlers._handlers, shard.checkpoints._transfers._stages
     is_transfer = issubclass(kind, m.Transfer)
     assert (kind in stages, kind in handlers) == (is_transfer, not is_transfer)
 
@@ -393,7 +393,7 @@ def test_a_sync_round_that_a_death_closes_around_a_cut_is_on_all_shards_or_none(
     a[1].ask(m.CountTables())  # A real worker's links share one seq, so these must stay level.
     if first_sees_it == "before":
         notices(nodes[0])
-    checkpoint._hold_at_a_cut(leader, is_load=False)
+    cut.hold_at_a_cut(leader, is_load=False)
     notices(nodes[0])
     parts = [reply.part for reply in leader.broadcast(m.Save(FOLDER, SAVE_ID))]
     a[0].ask(m.Commit(parts, {}, {}))

@@ -148,7 +148,7 @@ def test_a_bad_message_gets_an_error_and_the_server_lives_on(processes):
             (codec.encode(replace(enveloped([1]), seq=[[]])), "damaged"),
             (codec.encode(enveloped(replace(join, worker_num=2**40))), "damaged"),
             ([PREFIX + deep], "damaged"),
-            ([PREFIX + msgpack.packb(["AskStatus", None, False, 0])[:-1] + deep], "nested"),
+            ([PREFIX + msgpack.packb(["AskStatus", None, False, False, 0])[:-1] + deep], "nested"),
             ([PREFIX + b"\xdd\xff\xff\xff\xff"], "damaged"),
             (codec.encode(enveloped(m.Lookup(m.Pull(many)))), "exceeds max_array_len"),
             ([ask, bytes(codec.MAX_FRAME_BYTES + 1)], "The limits are"),

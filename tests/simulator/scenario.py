@@ -27,8 +27,10 @@ LAUNCH = Launch(Launcher("the simulator", 0, 1), timeout_s=1)
 
 
 class Scenario:
+    world_type, process_type = World, Process
+
     def __init__(self, seed, folder):
-        self.world = world = World(seed)
+        self.world = world = self.world_type(seed)
         self.folder, self.mode, rng = folder, MODES[seed % len(MODES)], world.rng
         self.workers, servers = rng.choice([2, 2, 3]), rng.choice([1, 2, 2, 2, 3, 4])
         owners = [*range(servers), *rng.choices(range(servers), k=rng.choice([0, 0, 0, 1, 2]))]
@@ -55,8 +57,7 @@ class Scenario:
         self.saves_at = rng.randrange(STEPS) if rng.random() < 0.15 else None
         if restarts and rng.random() < 0.5:  # A save right after a restart finds workers away.
             self.saves_at = min(restarts[0] + rng.randrange(2), STEPS - 1)
-        options = Options(folder=folder, save_every_s=0.3 if restarts else None, keep=1)
-        world.servers += [Server(world, index, options) for index in range(servers)]
+        self.start_servers(servers, keeps_saves=bool(restarts))
         # With the long patience, faults and saves come while a push is delayed for a lookup.
         self.patience_s = rng.choice([bypass.PATIENCE_S, 0.3])
         self.reads_rows = self.mode in ("async", "bounded") and rng.random() < 0.4
@@ -65,19 +66,24 @@ class Scenario:
         self.has_crashed = False
         self.killed, self.ended, self.stale, self.saved = set(), set(), [], None
 
+    def start_servers(self, count, keeps_saves):
+        options = Options(folder=self.folder, save_every_s=0.3 if keeps_saves else None, keep=1)
+        self.world.servers += [Server(self.world, index, options) for index in range(count)]
+
+    def is_over(self):
+        return len(self.ended) == self.workers
+
     def play(self):
         """Raises an AssertionError that says which guarantee was broken."""
         world = self.world
         for worker in range(self.workers):
-            world.after(world.rng.choice([0, 0, 1]), Process, world, worker, self.script)
+            world.after(world.rng.choice([0, 0, 1]), self.process_type, world, worker, self.script)
 
         def errors():
             return [process.error for process in world.processes.values() if process.error]
 
         with mock.patch.object(bypass, "PATIENCE_S", self.patience_s):
-            has_ended = world.run(
-                lambda: errors() or len(self.ended) == self.workers, ENDS_WITHIN_S
-            )
+            has_ended = world.run(lambda: errors() or self.is_over(), ENDS_WITHIN_S)
         if errors():
             raise AssertionError(f"a worker raised {errors()[0]!r}") from errors()[0]
         assert has_ended, f"the job hangs, with steps {self.begun} begun"
@@ -96,7 +102,7 @@ class Scenario:
         return world.faults
 
     def script(self, process):
-        worker, rng, placement = process.worker, self.world.rng, self.world.placement
+        worker, rng, placement = process.worker, self.world.rng, process.client.placement
         connection = SimpleNamespace(
             client=process.client, launch=LAUNCH, close=process.close, note_finishing=int
         )
@@ -118,11 +124,14 @@ class Scenario:
             if (worker, step) == (0, self.saves_at):
                 self.save(job)
             if step + 1 == MEET_AFTER:
-                job.barrier()
+                self.meet(job)
                 if self.rolls_back:
                     self.roll_back(job, optimizer, net)
         job.stop()
         self.ended.add(worker)
+
+    def meet(self, job):
+        job.barrier()
 
     def roll_back(self, job, optimizer, net):
         """Takes an earlier step again, which the checks would see unless the load undoes it."""
@@ -171,7 +180,7 @@ class Scenario:
             self.killed.add(worker)
             self.may_be_lost[worker, max(0, self.begun[worker] - 4) : self.begun[worker]] = True
             self.world.note_fault("worker death", away_s)
-            self.world.after(away_s, Process, self.world, worker, self.script)
+            self.world.after(away_s, self.process_type, self.world, worker, self.script)
 
     def stop_server(self, _):
         """The server stops as on SIGTERM, which loses nothing."""
@@ -190,7 +199,7 @@ class Scenario:
         saves = self.folder.glob(f"server-{shard}-*/*/manifest.json")
         return any(b"optimizer 0, group" in save.read_bytes() for save in saves)
 
-    def read_tables(self):
+    def find_shards(self):
         """A server that is down has its tables on the disk, so it is started to read them."""
         shards = {}
         for server in self.world.servers:
@@ -202,7 +211,10 @@ class Scenario:
             ):
                 server.loop.run_once(0)
             shards |= {number: each.shard for number, each in server.node.shards.items()}
-        self.shards = [shards[number] for number in sorted(shards)]
+        return [shards[number] for number in sorted(shards)]
+
+    def read_tables(self):
+        self.shards = shards = self.find_shards()
         dense = np.stack([table.read(0) for shard in self.shards for table in shard.dense.values()])
         self.dense = dense.reshape(len(shards), self.workers, STEPS)
         self.rows = {

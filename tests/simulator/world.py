@@ -4,19 +4,20 @@ import heapq
 import itertools
 import random
 import threading
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from concurrent.futures import Executor, Future
 
 from fleetps.client.client import KEEP_ALIVE_INTERVAL_S, Client
 from fleetps.coordinator.membership import State
 from fleetps.protocol import messages as m
+from fleetps.protocol.replication import AnyToServer
 from fleetps.server.loop import Loop
 from fleetps.server.node import Node
 from fleetps.transport import codec
 from fleetps.transport.zmq_server import Received
 
 PIECE_S = 0.02  # A piece of a save or a load takes this long.
-TO_SERVER, TO_WORKER = codec.Decoder(m.ToServer), codec.Decoder(m.ToWorker)
+TO_SERVER, TO_WORKER = codec.Decoder(AnyToServer), codec.Decoder(m.ToWorker)
 
 
 class Killed(BaseException):
@@ -144,14 +145,20 @@ class Process:
     def __init__(self, world, worker, script):
         self.world, self.worker, self.is_alive, self.error = world, worker, True, None
         self.peer = b"%d" % len(world.processes)
-        self.endpoints = [f"server{server.index}" for server in world.servers]
-        self.client = Client(self, world.placement, worker)
+        self.client = None
         world.processes[self.peer] = self
-        self._inboxes = [deque() for _ in world.servers]
+        self._inboxes = defaultdict(deque)
         self._baton, self._nap, self._is_polling = threading.Semaphore(0), 0, False
         threading.Thread(target=self._live, args=(script,), daemon=True).start()
         world.after(0, self._wake, self._nap)
         world.after(KEEP_ALIVE_INTERVAL_S, self._keep_alive)
+
+    @property
+    def endpoints(self):
+        return [f"server{server.index}" for server in self.world.servers]
+
+    def find_placement(self):
+        return self.world.placement
 
     def compute(self, duration_s):
         if self.is_alive:
@@ -186,7 +193,7 @@ class Process:
         return frames
 
     def ready(self):
-        return [server for server, inbox in enumerate(self._inboxes) if inbox]
+        return [server for server, inbox in sorted(self._inboxes.items()) if inbox]
 
     def receive(self, server):
         return TO_WORKER.decode(self._inboxes[server].popleft())
@@ -212,6 +219,7 @@ class Process:
         self._baton.acquire()
         try:
             if self.is_alive:
+                self.client = Client(self, self.find_placement(), self.worker)
                 script(self)
         except Killed:
             pass
@@ -231,5 +239,6 @@ class Process:
 
     def _keep_alive(self):
         if self.is_alive:
-            self.client.keep_alive()
+            if self.client:
+                self.client.keep_alive()
             self.world.after(KEEP_ALIVE_INTERVAL_S, self._keep_alive)

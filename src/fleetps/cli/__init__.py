@@ -3,15 +3,19 @@
 import argparse
 import logging
 import signal
+import socket
 import sys
-import threading
 
 import fleetps
-from fleetps.cli import inspection, status
+from fleetps.cli import drain, inspection, status
 from fleetps.errors import ConfigurationError
-from fleetps.server.options import MAX_THREADS, Options, parse_bytes
+from fleetps.protocol.limits import MAX_SHARDS
+from fleetps.server.node import Node
+from fleetps.server.options import MAX_REPLICAS, MAX_THREADS, Options, parse_bytes, refuse_replicas
 from fleetps.server.process import Server
 from fleetps.transport.endpoint import Endpoint, parse_endpoints
+from fleetps.transport.etcd import ClusterUrl, EtcdRegister
+from fleetps.transport.secret import Secret
 from fleetps.util import env
 from fleetps.util.locations import Location, locate
 
@@ -78,11 +82,30 @@ def _parser() -> argparse.ArgumentParser:
     )
     flag("--keep", type=int, metavar="N", help="how many of those saves to keep (default: 3)")
     flag("--metrics", metavar="HOST:PORT", help="offer its status to Prometheus there")
+    flag("--cluster", metavar="URL", help="join the servers at etcd://HOST:PORT/NAME")
+    flag(
+        "--replicas", type=int, metavar="N", help="the cluster's copies of each shard (default: 1)"
+    )
+    flag(
+        "--shards",
+        type=int,
+        metavar="N",
+        help="a new cluster's shards, and so the most servers that it can use (default: 8 or more)",
+    )
+
+    leave = command("drain", _drain, "have a cluster's server hand its shards on, and end")
+    leave.epilog = "It needs the job's FLEETPS_SECRET, if there is one."
+    leave.add_argument("endpoint", metavar="ENDPOINT", help="its HOST:PORT")
 
     look = command("status", _status, "show servers' tables, requests and workers")
     look.epilog = "It needs the job's FLEETPS_SECRET, if there is one."
     flag = look.add_argument
-    flag("endpoints", nargs="+", metavar="ENDPOINT", help="HOST:PORT, or several joined by commas")
+    flag(
+        "endpoints",
+        nargs="+",
+        metavar="ENDPOINT",
+        help="HOST:PORT, several joined by commas, or a cluster's URL",
+    )
     flag("--watch", action="store_true", help="repeat until Ctrl-C")
     flag(
         "--interval", type=_seconds, default=2.0, metavar="SECONDS", help="for --watch (default: 2)"
@@ -128,11 +151,15 @@ def _options(arguments: argparse.Namespace) -> Options:
         "restore": arguments.restore,
         "save_every_s": arguments.save_every,
         "keep": arguments.keep,
+        "replicas": arguments.replicas,
+        "shards": arguments.shards,
         "metrics": arguments.metrics
         and Endpoint.parse(arguments.metrics, "--metrics", any_port=True),
     }
     options = Options(**{name: value for name, value in given.items() if value not in (None, "")})
     env.in_range(options.threads, "--threads", 1, MAX_THREADS)
+    env.in_range(1 if options.replicas is None else options.replicas, "--replicas", 1, MAX_REPLICAS)
+    env.in_range(1 if options.shards is None else options.shards, "--shards", 1, MAX_SHARDS)
     if options.save_every_s is not None and not (options.save_every_s > 0 and options.folder):
         raise ConfigurationError("--save-every needs a positive number, and --checkpoint-dir.")
     if arguments.keep is not None and not (options.keep > 0 and options.save_every_s):
@@ -145,18 +172,47 @@ def _serve(arguments: argparse.Namespace) -> None:
     if options.folder:
         options.folder.mkdir(parents=True, exist_ok=True)
     logging.getLogger("fleetps").setLevel(logging.INFO)
-    stop = threading.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: stop.set())
+    register = None
+    if url := arguments.cluster or env.text("FLEETPS_CLUSTER"):
+        cluster = ClusterUrl.parse(url, "--cluster (FLEETPS_CLUSTER)")
+        register = EtcdRegister(cluster, Secret.from_environment())
+    elif options.shards:
+        raise ConfigurationError(
+            "--shards needs --cluster. Without one, each server has one shard."
+        )
+    else:
+        refuse_replicas(options.replicas)
     server = Server(bind, options)
+    if register:
+        server.join(register, socket.gethostname() if bind.host == "0.0.0.0" else bind.host)
+    signals: list[int] = []
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda number, frame: signals.append(number))
     print(f"listening on {server.endpoint}", flush=True)
-    server.run(lambda node, now: stop.is_set())
+
+    def is_done(node: Node, now: float) -> bool:
+        """A cluster's server first hands its shards on, unless a second signal comes."""
+        if node.departure is None or len(signals) > 1:
+            return bool(signals)
+        if signals:
+            node.departure.stop(now)
+        return node.departure.is_over(now)
+
+    server.run(is_done)
+
+
+def _drain(arguments: argparse.Namespace) -> None:
+    drain.run(Endpoint.parse(arguments.endpoint, "the command"))
 
 
 def _status(arguments: argparse.Namespace) -> int:
-    endpoints = parse_endpoints(",".join(arguments.endpoints), "the command")
+    listed = ",".join(arguments.endpoints)
+    if listed.lower().startswith("etcd") and "://" in listed:
+        servers: status.Servers = ClusterUrl.parse(listed, "the command")
+    else:
+        servers = parse_endpoints(listed, "the command")
     watch_s = arguments.interval if arguments.watch else None
-    return status.run(endpoints, watch_s, arguments.json, arguments.timeout)
+    return status.run(servers, watch_s, arguments.json, arguments.timeout)
 
 
 def _doctor(arguments: argparse.Namespace) -> int:

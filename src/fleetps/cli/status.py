@@ -7,20 +7,23 @@ import time
 from collections.abc import Iterator, Sequence
 
 from fleetps.client.status import ask
+from fleetps.errors import FleetError
 from fleetps.server.status import Fields
-from fleetps.transport.endpoint import Endpoint
+from fleetps.transport.endpoint import Endpoint, parse_endpoints
+from fleetps.transport.etcd import ClusterUrl, EtcdRegister
+from fleetps.transport.secret import Secret
 from fleetps.util.text import name_bytes, shown
 
 _CLEAR = "\033[H\033[J"
 
+Servers = ClusterUrl | Sequence[Endpoint]
 
-def run(
-    endpoints: Sequence[Endpoint], watch_s: float | None, as_json: bool, timeout_s: float
-) -> int:
+
+def run(asked: Servers, watch_s: float | None, as_json: bool, timeout_s: float) -> int:
     """Returns the exit status: 1 if a server did not answer."""
     with contextlib.suppress(KeyboardInterrupt):
         while True:
-            servers = ask(endpoints, timeout_s)
+            servers = ask(_endpoints(asked), timeout_s)
             if as_json:
                 print(json.dumps({"servers": servers}), flush=True)
             elif watch_s is None:
@@ -33,6 +36,14 @@ def run(
     return 0
 
 
+def _endpoints(asked: Servers) -> Sequence[Endpoint]:
+    if not isinstance(asked, ClusterUrl):
+        return asked
+    if not ((known := EtcdRegister(asked, Secret.from_environment()).read()) and known.endpoints):
+        raise FleetError(f"{asked} has no servers. Check its name, and that they run.")
+    return parse_endpoints(known.endpoints, "the cluster")
+
+
 def _text(servers: list[Fields]) -> str:
     return "\n\n".join("\n".join(_lines(server)) for server in servers)
 
@@ -41,9 +52,8 @@ def _lines(server: Fields) -> Iterator[str]:
     if "error" in server:
         yield f"{server['endpoint']}: {server['error']}"
         return
-    place = (
-        f"server {server['index']} of {server['servers']}" if server["workers"] else "no job yet"
-    )
+    has_place = server["workers"] or server["cluster"]
+    place = f"server {server['index']} of {server['servers']}" if has_place else "no job yet"
     yield (
         f"{server['endpoint']}: {place}, on {server['device']}, up {server['uptime_s']:,.0f} s; "
         f"tables take {name_bytes(server['tables_bytes'])} of {name_bytes(server['limit_bytes'])}, "
@@ -51,6 +61,11 @@ def _lines(server: Fields) -> Iterator[str]:
     )
     if server["activity"]:
         yield f"  now: {shown(server['activity'])}"
+    if (cluster := server["cluster"]) and cluster["state"] != "serving":
+        yield "  it hands its shards on"
+    if cluster and cluster["register_error"]:
+        yield f"  failover waits: {shown(cluster['register_error'])}"
+    yield from _table([_shard_row(shard) for shard in server["shards"]])
     requests = server["requests"].items()
     yield from _table([_table_row(table) for table in server["tables"]])
     yield from _table([_request_row(op, r) for op, r in requests if r["per_s"] or op == "exchange"])
@@ -58,6 +73,22 @@ def _lines(server: Fields) -> Iterator[str]:
     yield from _table([_stats_row(worker) for worker in server["workers"] if worker["stats"]])
     for reason in dict.fromkeys(w["waiting"] for w in server["workers"] if w["waiting"]):
         yield f"  {shown(reason)}"
+
+
+def _shard_row(shard: Fields) -> Fields:
+    incoming, copied = shard["incoming"], shard["copied_bytes"]
+    if incoming and copied and shard["bytes"]:
+        incoming += f" ({min(copied / shard['bytes'], 1):.0%})"
+    return {
+        "shard": shard["shard"],
+        "here": shard["role"],
+        "memory": name_bytes(shard["bytes"]),
+        "primary": shard["primary"],
+        "backups": ",".join(shard["backups"]) or "no spare",
+        "being copied to": incoming,
+        "lag": shard["lag"],
+        "epoch": shard["epoch"],
+    }
 
 
 def _table_row(table: Fields) -> Fields:

@@ -19,6 +19,8 @@ class Transport(Protocol):
     endpoints: list[str]
 
     def now(self) -> float: ...
+    def connect(self, endpoint: str) -> int: ...
+    def disconnect(self, server: int) -> None: ...
     def pack(self, server: int, message: m.ToServer) -> Any: ...
     def send(self, server: int, packed: Any) -> None: ...
     def send_again(self, server: int, packed: Any) -> Any: ...
@@ -47,10 +49,20 @@ class Channel:
         self.last_seq = 0
         self.heard_at = 0.0  # When the shard last showed that it works on this worker's requests.
         self.waiting: str | None = None  # Why the shard holds a request, as it last said.
+        self.is_stalled = False  # Whether it holds them for a backup that does not answer.
         self._transport, self._address = transport, (*process, shard, placement.epoch)
         self._unanswered: dict[int, _Sent] = {}
         self._probes = self._last_report = self._last_restart = 0
         self._resume: m.Resume | None = None  # It is kept up to date from the join on.
+
+    @property
+    def unanswered_probes(self) -> int:
+        return self._probes - self._last_report
+
+    def move(self, server: int, name: str) -> None:
+        """The next report comes from that server, and has all sent again that it lacks."""
+        self.server, self.name, self.waiting, self.is_stalled = server, name, None, False
+        self.heard_at = self._transport.now()
 
     def owes(self, seq: int) -> bool:
         return seq in self._unanswered
@@ -102,6 +114,7 @@ class Channel:
         if report.number <= self._last_report:
             return False
         self._last_report, self.waiting = report.number, report.waiting
+        self.is_stalled = report.is_stalled
         if report.is_unknown and self._resume:
             self.probe(last, resume=self._resume)
             return False
@@ -111,7 +124,7 @@ class Channel:
             if sent.probes < report.number and seq not in report.held:
                 sent.probes = self._probes
                 sent.packed = self._transport.send_again(self.server, sent.packed)
-        return bool(report.held)
+        return bool(report.held) and not report.is_stalled
 
     def _note_restart(self, restart: m.Restart) -> None:
         self._last_restart = restart.number

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar, cast
 
 from fleetps.client.channel import Channel, Transport
+from fleetps.client.routes import Routes
 from fleetps.errors import FleetError, ServerUnavailableError
 from fleetps.protocol import messages as m
+from fleetps.protocol.cluster_map import ClusterMap
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS
 from fleetps.protocol.placement import Placement
 from fleetps.transport.codec import MalformedMessageError
@@ -25,6 +27,7 @@ _FIRST_PROBE_S = 0.1
 _SLEEP_S = 0.1  # Ctrl-C can go unnoticed for this long.
 _STALLED_S = 3 * KEEP_ALIVE_INTERVAL_S
 _FAREWELL_S = 0.2
+_PROBES_OF_SILENCE = 4
 # A long wait is logged after the first of these times, and then at intervals of the second.
 _LOG_S, _TRANSFER_LOG_S = (15.0, 60.0), (5.0, 5.0)
 
@@ -76,11 +79,15 @@ class Client:
     def __init__(
         self,
         transport: Transport,
-        placement: Placement,
+        placement: Placement | ClusterMap,
         worker: int,
         span: Callable[[str], contextlib.AbstractContextManager[object]] = contextlib.nullcontext,
     ) -> None:
-        self.placement, self.endpoints, self.now = placement, transport.endpoints, transport.now
+        self._routes = None
+        if isinstance(placement, ClusterMap):
+            self._routes = Routes(transport, placement, worker)
+            placement = self._routes.as_placement()
+        self.placement, self.now = placement, transport.now
         self.failure: FleetError | None = None  # Once it is set, every call raises it at once.
         self.is_closed = False
         # The thread that runs the exit hooks. Any other is a daemon then, and ends quietly.
@@ -93,6 +100,8 @@ class Client:
         self._transport, self._worker, self._span = transport, worker, span
         process, shards = (worker, os.urandom(8)), range(placement.shard_count)
         self._channels = [Channel(transport, placement, shard, process) for shard in shards]
+        if self._routes:
+            self._routes.point(self._channels)
         self._pid = os.getpid()
         self._lock = threading.Lock()
         self._news = threading.Condition(self._lock)
@@ -108,6 +117,24 @@ class Client:
     def heard_at(self) -> float:
         """When a shard last showed that it works on this worker's requests."""
         return max(channel.heard_at for channel in self._channels)
+
+    @property
+    def endpoints(self) -> list[str]:
+        return self._routes.known.endpoints if self._routes else self._transport.endpoints
+
+    @property
+    def has_silent_shard(self) -> bool:
+        return any(channel.unanswered_probes > _PROBES_OF_SILENCE for channel in self._channels)
+
+    def name_server_of(self, shard: int) -> str:
+        return self._channels[shard].name
+
+    def follow(self, newer: ClusterMap) -> None:
+        """Takes up a map that comes from the register, in case no known server is left to tell."""
+        with self._lock:
+            if not self.failure:
+                self._follow(newer, None)
+                self._wake_others()
 
     def traffic(self) -> tuple[int, int, int]:
         """Returns how many requests it has sent to shards, and the bytes sent and received."""
@@ -176,7 +203,7 @@ class Client:
             self._kept_alive_at = self.seq
             if idle and not (self.failure or self._is_polling):
                 self._receive_ready(None)
-                self._probe(idle)
+                self._ask(idle)
 
     def close(self) -> None:
         """After a failure it still tells the servers that are left, without waiting for them."""
@@ -236,9 +263,12 @@ class Client:
                 finally:
                     self._is_polling = False
             signals.deliver(is_stalled=silent_s >= _STALLED_S)
+        why = self._transport.why_silent(quietest.server)
+        if quietest.is_stalled and quietest.unanswered_probes < 2:
+            why = f"It says that {quietest.waiting}."
         error = ServerUnavailableError(
             f"{quietest.name} did not answer worker {self._worker}'s {ticket.kind.op!r} request "
-            f"within {timeout_s:g} s. {self._transport.why_silent(quietest.server)}"
+            f"within {timeout_s:g} s. {why}"
         )
         self.failure = self.failure or error
         raise error
@@ -256,17 +286,31 @@ class Client:
         was_stopped = now > wait.probe_at + max(wait.timeout_s / 2, 2 * KEEP_ALIVE_INTERVAL_S)
         if silent_s >= wait.timeout_s and not was_stopped:
             return False
-        self._probe(self._channels)
+        self._ask(self._channels)
         waited_s, longest_s = now - wait.started_at, min(KEEP_ALIVE_INTERVAL_S, wait.timeout_s / 4)
         wait.probe_at = now + min(max(waited_s, _FIRST_PROBE_S), longest_s)
         if now >= wait.log_at:
-            if silent_s >= _STALLED_S or not (reason := quietest.waiting):
+            is_silent = silent_s >= _STALLED_S and not quietest.is_stalled
+            if is_silent or not (reason := quietest.waiting):
                 reason = f"{quietest.name} has not answered"
             elif issubclass(ticket.kind, m.Update | m.Meet):
                 reason += self.advise()
             log.warning("worker %d, after %.0f s: %s", self._worker, waited_s, reason)
             wait.log_at = now + _log_times(ticket)[1]
         return True
+
+    def _follow(self, newer: ClusterMap, sender: int | None) -> None:
+        """A server also sends its map when it begins to serve a shard, and is then probed."""
+        if self._routes:
+            moved = self._routes.follow(newer, self._channels)
+            self.moves += len(moved)
+            of_sender = (each for each in self._channels if each.server == sender)
+            self._probe([*moved, *(each for each in of_sender if each not in moved)])
+
+    def _ask(self, channels: list[Channel]) -> None:
+        self._probe(channels)
+        if self._routes:
+            self._routes.ask()
 
     def _probe(self, channels: list[Channel]) -> None:
         """Also shows each shard how another has ended a wait that it still holds."""
@@ -298,7 +342,8 @@ class Client:
         try:
             while not (ticket and ticket.is_answered) and (servers := self._transport.ready()):
                 for server in servers:
-                    self._receive(server)
+                    if self._receive(server):
+                        break  # With another map, some of those servers may be gone.
                 has_received = True
         except FleetError as error:
             self.failure = error
@@ -311,27 +356,40 @@ class Client:
         if has_received:
             self._wake_others()
 
-    def _receive(self, server: int) -> None:
-        """Raises a `FleetError` only if the worker can no longer use the job."""
-        name = f"server {server} at {self.endpoints[server]}"
+    def _receive(self, server: int) -> bool:
+        """Returns whether it was a map. Raises only if the worker can no longer use the job."""
         try:
             message = self._transport.receive(server)
         except MalformedMessageError as error:
-            raise FleetError(f"from {name}, {error}") from None
-        if isinstance(message, m.Report):
-            if (channel := self._channels[message.shard]).on_report(message, self.seq):
-                channel.heard_at = self.now()
-        elif isinstance(message, m.Response):
-            failure = message.reply.error(name) if isinstance(message.reply, m.Failure) else None
-            if failure and not message.seq:
+            raise FleetError(f"from {self._name(server)}, {error}") from None
+        if isinstance(message, m.NewMap):
+            self._follow(message.map, server)
+            return True
+        if not isinstance(message, m.Report | m.Response):
+            return False
+        if isinstance(message, m.Response) and isinstance(message.reply, m.Failure):
+            failure = message.reply.error(self._name(server))
+            if not message.seq:
                 raise failure
-            if message.seq and (channel := self._channels[message.shard]).on_response(message):
-                channel.heard_at, ticket = self.now(), self._open[message.seq]
-                ticket.responses[message.shard] = message
-                if ticket.is_answered:
-                    del self._open[ticket.seq]
-                if failure and not isinstance(failure, ticket.kind.refusals):
-                    raise failure
+        else:
+            failure = None
+        if (channel := self._channels[message.shard]).server != server:
+            return False  # The shard has a new primary, which may lack what the old one has read.
+        if isinstance(message, m.Report):
+            if channel.on_report(message, self.seq):
+                channel.heard_at = self.now()
+        elif message.seq and channel.on_response(message):
+            channel.heard_at, ticket = self.now(), self._open[message.seq]
+            ticket.responses[message.shard] = message
+            if ticket.is_answered:
+                del self._open[ticket.seq]
+            if failure and not isinstance(failure, ticket.kind.refusals):
+                raise failure
+        return False
+
+    def _name(self, server: int) -> str:
+        names = (channel.name for channel in self._channels if channel.server == server)
+        return next(names, f"the server at {self._transport.endpoints[server]}")
 
 
 def _verdict_of(response: m.Response) -> m.Verdict | int | None:

@@ -1,9 +1,18 @@
 """Tells which calls of `load_model` repeat a load that the job has made already."""
 
+from typing import NamedTuple
+
 from fleetps.formats.checkpoint import Checkpoint, SavedLoad
 from fleetps.protocol.messages import ClaimLoad, Process
 
 _MAX_REMEMBERED = 64
+
+
+class HistoryState(NamedTuple):
+    loads: list[SavedLoad]
+    latest: SavedLoad | None
+    served: list[Process]
+    cut: list[tuple[Process, int]]
 
 
 class LoadHistory:
@@ -38,3 +47,10 @@ class LoadHistory:
 
     def extend(self, loads: list[SavedLoad]) -> None:
         self.loads = list(dict.fromkeys(self.loads + loads))[-_MAX_REMEMBERED:]
+
+    def export(self) -> HistoryState:
+        return HistoryState(self.loads, self._latest, sorted(self._served), list(self._cut.items()))
+
+    def install(self, state: HistoryState) -> None:
+        self.loads, self._latest = state.loads, state.latest
+        self._served, self._cut = set(state.served), dict(state.cut)

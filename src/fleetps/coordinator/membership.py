@@ -5,6 +5,7 @@ import math
 from collections import deque
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.limits import MAX_WORKERS
@@ -56,6 +57,15 @@ class Member:
         return int.from_bytes(self.incarnation[:7], "little")
 
 
+class MembershipState(NamedTuple):
+    members: list[Member]
+    run: str
+    interrupted: tuple[str, set[int]]
+    replaced: list[Process]
+    doubted: dict[int, State]
+    is_in_doubt: bool
+
+
 class Membership:
     def __init__(self) -> None:
         self.members: list[Member] = []
@@ -70,6 +80,21 @@ class Membership:
         # These expected workers may never come. At the deadline each gets the state given here.
         self._doubted: dict[int, State] = {}
         self._doubt_until: float | None = None
+        self._lenient_until = -math.inf  # Workers may not know yet that the shard is here.
+
+    def export(self) -> MembershipState:
+        doubt = self._doubted, self._doubt_until is not None
+        return MembershipState(self.members, self.run, self.interrupted, [*self._replaced], *doubt)
+
+    def install(self, state: MembershipState, now: float) -> None:
+        """Goes on from another server's membership, whose times mean nothing here."""
+        self.members, self.run, self.interrupted, replaced, self._doubted, is_in_doubt = state
+        self._replaced += replaced
+        self._lenient_until = now + RESUME_S
+        self._doubt_until = self._lenient_until if is_in_doubt else None
+        self.awaited = set(self.having(State.EXPECTED, State.RUNNING))
+        for member in self.members:
+            member.requested_at = member.contact_at = member.pinged_at = now
 
     def find(self, process: Process) -> Member | None:
         worker, incarnation = process
@@ -192,7 +217,7 @@ class Membership:
     def tick(self, now: float) -> Iterator[bytes]:
         """Gives absent workers up, and yields the peers to ping."""
         for peer, since in list(self.unreachable.items()):
-            if now - since >= GRACE_S:
+            if now - since >= GRACE_S and now >= self._lenient_until:
                 del self.unreachable[peer]
                 self.lose(peer)
         if self._doubt_until is not None and now >= self._doubt_until:

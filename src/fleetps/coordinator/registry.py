@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from itertools import zip_longest
+from typing import NamedTuple
 
 from fleetps.coordinator.conditions import Call, Replies, WaitCondition, Waiting
 from fleetps.coordinator.membership import Membership
@@ -111,6 +112,17 @@ class ModelRegistry:
         return self.add(key, declaration.parameters, author)
 
 
+class RegistrationState(NamedTuple):
+    parameters: list[ParameterSpec]
+    author: str
+    is_ready: bool
+    warning: str | None
+    term: int
+    terms: list[tuple[Process, int]]
+    initializer: Process | None
+    consistencies: dict[str, dict[int, Process]]
+
+
 class Registration(WaitCondition):
     """One declaration. Workers wait for it until one of them has set its initial values."""
 
@@ -131,6 +143,15 @@ class Registration(WaitCondition):
     @property
     def is_being_set(self) -> bool:
         return not self.is_ready and bool(self._initializer and self._runs(self._initializer))
+
+    def export(self) -> RegistrationState:
+        terms = self.term, list(self.terms.items()), self._initializer, self._consistencies
+        return RegistrationState(self.parameters, self.author, self.is_ready, self.warning, *terms)
+
+    def install(self, state: RegistrationState) -> None:
+        self.is_ready, self.warning, self.term = state.is_ready, state.warning, state.term
+        self.terms, self._initializer = dict(state.terms), state.initializer
+        self._consistencies = state.consistencies
 
     def refuse_if_replaced(self, process: Process) -> None:
         if self.terms.get(process, self.term) < self.term:

@@ -26,6 +26,7 @@ class JobRecord(msgspec.Struct, frozen=True):
     secret: str = ""  # It is made for the job's own servers. The user's secret is never here.
     server_count: int = 0
     loss: str = ""  # What became of the tables before these.
+    replicas: int = 1
 
 
 class NodeRecord(msgspec.Struct, frozen=True):
@@ -59,6 +60,8 @@ class Agent:
     def write(self, record: NodeRecord) -> None:
         """It also removes the records of agents that have ended."""
         if (earlier := self.read()) and earlier.job == record.job and earlier.has_tables:
+            record = msgspec.structs.replace(record, has_tables=True)
+        if record == earlier:
             return
         partial = self._path.with_suffix(f".{os.getpid()}")
         partial.write_bytes(msgspec.json.encode(record))

@@ -8,24 +8,35 @@ import socket
 import subprocess
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 
 from fleetps.errors import ServerUnavailableError
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
 
-_MODULE = "fleetps.server"
+_MODULE, _SUPERVISOR = "fleetps.server", "fleetps.launch.supervisor"
 
 _started: list["subprocess.Popen[str]"] = []  # They outlive these calls, so they are never let go.
 
 
 def start(
-    job: str, indexes: list[int], host: str, owner: int, secret: Secret, timeout_s: float
+    job: str,
+    indexes: list[int],
+    host: str,
+    owner: int,
+    secret: Secret,
+    timeout_s: float,
+    cluster: Sequence[str] = (),
 ) -> list[Endpoint]:
-    """Starts them all at once. They end with the process `owner`, once no worker runs."""
+    """Starts them all at once. They end with the process `owner`, once no worker runs.
+
+    `cluster` has the further arguments of a server whose shards have copies.
+    """
+    module = _SUPERVISOR if cluster else _MODULE
     processes = [
         subprocess.Popen(
-            [sys.executable, "-m", _MODULE, job, str(index), host, str(owner)],
+            [sys.executable, "-m", module, job, str(index), host, str(owner), *cluster],
             env=os.environ | {"FLEETPS_SECRET": secret.text},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
@@ -43,8 +54,8 @@ def kill(job: str, owner: int) -> None:
     for path in Path("/proc").glob("[0-9]*/cmdline"):
         with contextlib.suppress(OSError):
             words = os.fsdecode(path.read_bytes()).split("\0")
-            if words[2:4] == [_MODULE, job] and words[6:7] == [str(owner)]:
-                os.kill(int(path.parent.name), signal.SIGKILL)
+            if words[2:4] in ([_MODULE, job], [_SUPERVISOR, job]) and words[6:7] == [str(owner)]:
+                os.killpg(int(path.parent.name), signal.SIGKILL)  # It leads a group of its own.
 
 
 def is_gone(endpoint: Endpoint, timeout_s: float) -> bool:

@@ -8,6 +8,7 @@ from fleetps.errors import ConfigurationError
 from fleetps.launch.launchers import find_launcher
 from fleetps.protocol.limits import MAX_SERVERS, MAX_WORKERS
 from fleetps.transport.endpoint import Endpoint, parse_endpoints
+from fleetps.transport.etcd import ClusterUrl
 from fleetps.util import env
 
 _PADDLE_DEFAULT_PORT = 6174
@@ -27,6 +28,7 @@ class Rank:
     worker_num: int
     # Where they are, or how many the job starts for itself. None starts one on each node.
     servers: tuple[Endpoint, ...] | int | None
+    cluster: ClusterUrl | None = None  # If it is given, the servers are found there instead.
 
     @property
     def is_worker(self) -> bool:
@@ -142,6 +144,13 @@ def find_rank(role_maker: RoleMaker | None, servers: int | str | Iterable[str] |
 def _from_launcher(servers: int | str | Iterable[str] | None) -> Rank:
     launcher = find_launcher()
     found: tuple[Endpoint, ...] | int | None
+    if servers is None and (url := env.text("FLEETPS_CLUSTER")):
+        if env.text("FLEETPS_ENDPOINTS"):
+            raise ConfigurationError(
+                "FLEETPS_CLUSTER and FLEETPS_ENDPOINTS are both set. Unset one."
+            )
+        cluster = ClusterUrl.parse(url, "FLEETPS_CLUSTER")
+        return Rank(Role.WORKER, launcher.rank, launcher.size, None, cluster)
     if isinstance(servers, Iterable):
         found = parse_endpoints(servers, "servers")
     elif servers is not None:

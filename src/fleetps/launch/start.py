@@ -9,11 +9,13 @@ import secrets
 import msgspec
 
 from fleetps.errors import ConfigurationError, ServerUnavailableError
-from fleetps.launch import own_servers
+from fleetps.launch import own_cluster, own_servers
 from fleetps.launch.agent import Agent, JobRecord, NodeRecord
 from fleetps.launch.launchers import ALONE, LOOPBACK, TORCHRUN, Launcher, has_process_group
 from fleetps.launch.rendezvous import IF_ALONE, Rendezvous, is_loopback
+from fleetps.launch.store_register import StoreRegister
 from fleetps.protocol.limits import MAX_SERVERS
+from fleetps.server.options import default_failover_s, default_replicas
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
 from fleetps.util import env
@@ -41,6 +43,7 @@ class Launch:
         self._earlier = agent.read() if agent else None
         self._job: JobRecord | None = None
         self._endpoints: list[str] = []
+        self.register: StoreRegister | None = None  # It is set if shards have copies.
 
     @property
     def id(self) -> str | None:
@@ -90,20 +93,25 @@ class Launch:
 
     def find_servers(self, count: int | None) -> tuple[list[str], Secret]:
         """Server `i` starts on node `i % nodes`. With no `count`, each node has one."""
-        rendezvous = self._rendezvous
+        rendezvous, replicas = self._rendezvous, default_replicas() or 1
+        if count and count < replicas:
+            raise ConfigurationError(
+                f"FLEETPS_REPLICAS is {replicas}, and the job has {count} servers. Each copy needs "
+                "a server of its own: raise FLEETPS_SERVERS."
+            )
         node, nodes = rendezvous.find_node()
         if nodes > 1:
             rendezvous.announce_address(node)
-        fresh = JobRecord(
-            secrets.token_hex(8), secrets.token_hex(32), count or min(nodes, MAX_SERVERS)
-        )
+        servers = count or max(min(nodes, MAX_SERVERS), replicas)
+        fresh = JobRecord(secrets.token_hex(8), secrets.token_hex(32), servers, replicas=replicas)
         job = self._agree_on_job(fresh, node, nodes)
-        while gone := self._find_gone(job):
-            loss = f"{gone} has ended, perhaps with its node, so the job's tables are lost"
+        while self._has_lost_tables(job, gone := self._find_gone(job)):
+            which = next((f"server {i} at {at}" for i, at in gone.items()), "every copy of a shard")
+            loss = f"{which} has ended, perhaps with its node, so the job's tables are lost"
             # Every node derives the same id, even one that brings the older record to a new store.
             new_id = hashlib.sha256(job.id.encode()).hexdigest()[:16]
             successor = JobRecord(
-                new_id, job.secret, fresh.server_count, loss if self.has_tables else job.loss
+                new_id, job.secret, servers, loss if self.has_tables else job.loss, replicas
             )
             job = self._adopt(rendezvous.agree("job", _encode(successor), replacing=_encode(job)))
         if self._agent and self._earlier and self._earlier.job.id != job.id:
@@ -113,10 +121,18 @@ class Launch:
                 f"worker {self._launcher.rank} asks for {count} servers, and the job has "
                 f"{job.server_count}. Give every worker the same FLEETPS_SERVERS."
             )
+        if replicas != job.replicas:
+            raise ConfigurationError(
+                f"worker {self._launcher.rank} asks for {replicas} copies of each shard, and the "
+                f"job has {job.replicas}. Give every worker the same FLEETPS_REPLICAS."
+            )
         if job.loss and not self.has_tables and self._launcher.rank == 0:
             log.warning("%s. New servers start empty.", job.loss)
         secret = Secret.from_environment(job.secret)
-        self._start_own(job, node, nodes, secret)
+        if replicas > 1:
+            self.register = StoreRegister(self._store_address(), job.id, secret)
+            self.is_needed |= self._launcher.rank == 0 and not self._agent  # It has the store.
+        self._start_own(job, node, nodes, secret, gone)
         for index in range(job.server_count):
             cause = f"no worker on node {index % nodes} started server {index}"
             self._endpoints += rendezvous.read([f"{job.id}/server/{index}"], cause)
@@ -153,26 +169,52 @@ class Launch:
             self.has_tables = store.check([f"{job.id}/has tables"])
         return job
 
-    def _find_gone(self, job: JobRecord) -> str | None:
-        """Names a server that the job had before this start, and that is no longer there."""
-        with self._rendezvous.store() as store:
-            for index in range(job.server_count if self._agent else 0):
-                if store.check([key := f"{job.id}/server/{index}"]):
-                    endpoint = Endpoint.parse(store.get(key).decode(), "the store")
-                    if own_servers.is_gone(endpoint, self._timeout_s):
-                        return f"server {index} at {endpoint}"
-        return None
+    def _find_gone(self, job: JobRecord) -> dict[int, Endpoint]:
+        """The servers that the job had before this start, and that are no longer there."""
+        timeout_s = self._timeout_s if job.replicas == 1 else default_failover_s()
+        gone = {}
+        for index, endpoint in self._earlier_servers(job).items():
+            if own_servers.is_gone(endpoint, timeout_s):
+                gone[index] = endpoint
+                if job.replicas == 1:  # One is enough to lose the tables.
+                    break
+        return gone
 
-    def _start_own(self, job: JobRecord, node: int, nodes: int, secret: Secret) -> None:
-        """The first worker of a node to get here starts that node's servers."""
+    def _earlier_servers(self, job: JobRecord) -> dict[int, Endpoint]:
+        keys = {i: f"{job.id}/server/{i}" for i in range(job.server_count if self._agent else 0)}
+        with self._rendezvous.store() as store:
+            texts = {i: store.get(key).decode() for i, key in keys.items() if store.check([key])}
+        return {index: Endpoint.parse(text, "the store") for index, text in texts.items()}
+
+    def _has_lost_tables(self, job: JobRecord, gone: dict[int, Endpoint]) -> bool:
+        if job.replicas == 1:
+            return bool(gone)
+        running = [at for index, at in self._earlier_servers(job).items() if index not in gone]
+        secret = Secret.from_environment(job.secret)
+        known = own_cluster.recover_map(self._store_address(), job.id, secret, running)
+        return own_cluster.has_lost_a_shard(known, list(gone.values()))
+
+    def _store_address(self) -> str:
+        return own_cluster.store_address(self._rendezvous.master, self._launcher)
+
+    def _start_own(
+        self, job: JobRecord, node: int, nodes: int, secret: Secret, gone: dict[int, Endpoint]
+    ) -> None:
+        """The first worker of a node to get here starts that node's servers, or replaces them."""
         with self._rendezvous.store() as store:
             keys = {i: f"{job.id}/server/{i}" for i in range(node, job.server_count, nodes)}
-            if not (missing := [i for i, key in keys.items() if not store.check([key])]):
+            if not (
+                missing := [i for i, key in keys.items() if i in gone or not store.check([key])]
+            ):
                 return
             bound, host = self._choose_host(node, nodes)
-            mine = [i for i in missing if store.add(f"{keys[i]}/start/{self.restarts}", 1) == 1]
+            claims = {i: f"{keys[i]}/start/{self.restarts}/{gone.get(i, '')}" for i in missing}
+            mine = [index for index, claim in claims.items() if store.add(claim, 1) == 1]
             owner = self._agent.pid if self._agent else os.getpid()
-            started = own_servers.start(job.id, mine, bound, owner, secret, self._timeout_s)
+            cluster = [host, self._store_address(), str(job.server_count)] if self.register else []
+            started = own_servers.start(
+                job.id, mine, bound, owner, secret, self._timeout_s, cluster
+            )
             for index, endpoint in zip(mine, started, strict=True):
                 store.set(keys[index], str(Endpoint(host, endpoint.port)))
         self.is_needed |= bool(mine) and self._agent is None

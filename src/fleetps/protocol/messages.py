@@ -18,6 +18,7 @@ from msgspec import Meta, Struct
 
 from fleetps import _native, errors
 from fleetps.errors import FleetError, InitializerReplacedError, TableFullError
+from fleetps.protocol.cluster_map import ClusterMap
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS, MAX_TABLES, MAX_WORKERS
 from fleetps.protocol.placement import Placement, ServerIndex
 from fleetps.protocol.specs import (
@@ -659,7 +660,7 @@ class FromWorker(_Message):
     worker: int
     incarnation: Annotated[bytes, Meta(min_length=1, max_length=32)]
     shard: Count
-    epoch: Count  # That of the placement by which the worker chose this server.
+    epoch: Count  # That of the fixed placement by which it chose this server, or a cluster's id.
 
     @property
     def process(self) -> Process:
@@ -728,6 +729,7 @@ class Report(_Message):
     waiting: str | None = None  # Why the shard holds them.
     is_unknown: bool = False  # The shard does not know the process, so it has been restarted.
     restart: Restart | None = None
+    is_stalled: bool = False  # It holds them for a backup that does not answer.
 
 
 class Ping(_Message):
@@ -739,11 +741,23 @@ class AskStatus(_Message):
 
     finishing: Annotated[int, Meta(ge=0, lt=MAX_WORKERS)] | None = None  # That worker.
     has_ended: bool = False  # Whether its script has.
+    drains: bool = False  # `fleetps drain` asks the server to hand its shards on, and to end.
+
+
+class AskMap(_Message):
+    """A server of that cluster answers only if its map is newer."""
+
+    cluster: Count | None  # With None, the asker is no worker yet, and any cluster will do.
+    version: Count
+
+
+class NewMap(_Message):
+    map: ClusterMap
 
 
 class Status(_Message):
     fields: dict[str, Any]  # docs/watching.md lists them.
 
 
-ToServer = Envelope | Probe | AskStatus
-ToWorker = Response | Report | Ping | Status
+ToServer = Envelope | Probe | AskStatus | AskMap | NewMap
+ToWorker = Response | Report | Ping | Status | NewMap

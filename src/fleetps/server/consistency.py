@@ -25,7 +25,10 @@ class Policy(WaitCondition):
     _shard: Shard
     _global_steps: dict[str, float]  # The registry's, which checkpoints save and load.
     _training: Callable[[], set[int]]  # Gives the workers that run and are in no barrier.
+    consistency: str
     floor: int = 0
+    # Under a bound, workers state their own clocks, so that no two shards differ on who is ahead.
+    clocks: dict[int, int] = dataclasses.field(default_factory=dict)
 
     def __str__(self) -> str:
         return self.key
@@ -87,12 +90,10 @@ class Bounded(Async):
 
     needs_all, has_applied = False, True
     deadlock_priority = 1  # Only workers that step different optimizers can block each other here.
-    # Workers state their own clocks, so that no two shards can differ on who is ahead.
-    _clocks: dict[int, int] = dataclasses.field(default_factory=dict)
     _held: dict[int, Pushed] = dataclasses.field(default_factory=dict)
 
     def step(self, call: Call[Step]) -> Pushed | None:
-        self._clocks[call.worker] = call.request.stamp.clock
+        self.clocks[call.worker] = call.request.stamp.clock
         self._raise_floor()
         if self._may_go(call.request.stamp):
             return super().step(call)
@@ -112,17 +113,17 @@ class Bounded(Async):
         )
 
     def explain(self, waiting: Waiting, free: Collection[int]) -> tuple[str, Collection[int]]:
-        slowest = [w for w in self._training() if self._clocks.get(w, 0) <= self.floor]
+        slowest = [w for w in self._training() if self.clocks.get(w, 0) <= self.floor]
         return f"under max_staleness, {self.key} waits for step {self.floor + 1} of", slowest
 
     def level(self) -> None:
-        self.floor = max([self.floor, *self._clocks.values()])
+        self.floor = max([self.floor, *self.clocks.values()])
 
     def _may_go(self, stamp: Stamp) -> bool:
         return stamp.needs_floor <= self.floor
 
     def _raise_floor(self) -> None:
-        slowest = min((self._clocks.get(worker, 0) for worker in self._training()), default=0)
+        slowest = min((self.clocks.get(worker, 0) for worker in self._training()), default=0)
         self.floor = max(self.floor, slowest)
 
 

@@ -13,6 +13,7 @@ from fleetps.coordinator.membership import Member, Membership, State
 from fleetps.coordinator.registry import ModelRegistry
 from fleetps.protocol import messages as m
 from fleetps.protocol.messages import Effect
+from fleetps.protocol.replication import ToPeer
 from fleetps.server.bypass import ReadBypass, may_bypass
 from fleetps.server.checkpoints.runner import CheckpointRunner
 from fleetps.server.handlers import Handlers
@@ -22,21 +23,24 @@ from fleetps.server.waiting import Answer, ParkedRequests
 from fleetps.storage.dense import Allocate
 from fleetps.storage.shard import Shard
 
-Outgoing = list[tuple[bytes, m.ToWorker]]  # Each message comes with its peer.
+# Each message comes with its worker's peer id, or with another server's endpoint.
+Outgoing = list[tuple[bytes | str, m.ToWorker | ToPeer]]
 
 
 class Dispatcher:
-    def __init__(self, shard: Shard, options: Options, files: Executor) -> None:
+    def __init__(
+        self, shard: Shard, options: Options, files: Executor, may_restore: bool = True
+    ) -> None:
         self.shard, self.membership = shard, Membership()
         self.registry = ModelRegistry(self.membership, shard)
         self.sessions: Sessions = {}
         self.bypass = ReadBypass(options.lets_lookups_bypass)
-        self._waits = ParkedRequests(self.membership, self.sessions, shard.id.total)
+        self.waits = ParkedRequests(self.membership, self.sessions, shard.id.total)
         self.checkpoints = CheckpointRunner(
-            shard, self.registry, self.sessions, self._waits, options, files
+            shard, self.registry, self.sessions, self.waits, options, files, may_restore
         )
         self._fence = self.checkpoints.fence
-        self._handlers = Handlers(shard, self.registry, self._waits, self.checkpoints.autosave)
+        self.handlers = Handlers(shard, self.registry, self.waits, self.checkpoints.autosave)
         self._queued: set[int] = set()  # The workers whose requests are held back.
 
     def handle(
@@ -48,7 +52,7 @@ class Dispatcher:
         else:
             assert isinstance(message, m.Probe)
             outgoing = self._answer_probe(peer, member, message, now)
-        return outgoing + self._settle(now) if self._waits.parked or self._queued else outgoing
+        return outgoing + self._settle(now) if self.waits.parked or self._queued else outgoing
 
     def work(self, now: float) -> Outgoing:
         """Takes a save or a load one piece further."""
@@ -66,12 +70,15 @@ class Dispatcher:
             for tracker in self.shard.trackers.values():
                 tracker.forget(worker)  # If it comes back, it is sent every row.
         outgoing += self._respond(self.checkpoints.tick(now)) + self.run_due(now)
-        return outgoing + self._respond(self._waits.tick(now, self.registry.is_paused))
+        return outgoing + self._respond(self.waits.tick(now, self.registry.is_paused))
 
     def why_waiting(self, worker: int, now: float) -> str | None:
         if self.checkpoints.call_of(worker):
             return f"it waits for {self.checkpoints.activity}"
-        return self._waits.reason(worker, now)
+        return self.waits.reason(worker, now)
+
+    def note_effect(self, call: Call[Any]) -> None:
+        """It is called when a request has had its effect, and must never have it again."""
 
     def _receive(
         self, peer: bytes, member: Member | None, sent: m.Envelope, allocate: Allocate, now: float
@@ -83,7 +90,7 @@ class Dispatcher:
         if member is None:
             if not isinstance(request, m.Join):
                 return []
-            member = self._handlers.join(process, peer, request, now)
+            member = self.handlers.join(process, peer, request, now)
             self.sessions[worker] = Session(process)
         session = self.sessions[worker]
         session.acknowledge(sent.acked)
@@ -105,6 +112,9 @@ class Dispatcher:
         while session.queue and not self._fence.holds(session.queue[0]):
             call = session.queue.popleft()
             request = call.request
+            if call.seq in session.responses:  # The primary before this one has run it.
+                outgoing += self._respond_again(session, call)
+                continue
             if request.effect is not Effect.READ:
                 session.written = max(session.written, call.seq)
             if request.effect is Effect.WRITE and getattr(request, "push", True):
@@ -118,11 +128,13 @@ class Dispatcher:
         if isinstance(call.request, m.Transfer):
             return self._respond(self.checkpoints.begin(call, now))
         try:
-            outcome = (self._handlers.repeat if is_applied else self._handlers.run)(call)
+            outcome = (self.handlers.repeat if is_applied else self.handlers.run)(call)
         except Exception as error:
             outcome = m.Failure.of(error)
         if isinstance(outcome, WaitCondition):
-            return self._respond(self._waits.park(call, outcome, now))
+            if outcome.has_applied:
+                self.note_effect(call)
+            return self._respond(self.waits.park(call, outcome, now))
         response = m.Response(self.shard.id.number, call.seq, outcome, is_rounded=call.is_rounded)
         if call.request.effect is not Effect.READ:
             response.counts = self.shard.counts
@@ -130,6 +142,7 @@ class Dispatcher:
             if isinstance(outcome, m.Pushed):  # Its values are too large to keep.
                 kept = replace(response, reply=replace(outcome, dense={}, rows=[], changes={}))
             self.sessions[call.worker].record(call.seq, kept, lacks_pull=kept is not response)
+            self.note_effect(call)
         return [(self.membership.members[call.worker].peer, response)]
 
     def _respond(self, answers: list[Answer]) -> Outgoing:
@@ -142,6 +155,7 @@ class Dispatcher:
                     number, call.seq, reply, counts, list(lost), verdict, call.is_rounded
                 )
                 self.sessions[call.worker].record(call.seq, response, lacks_pull=False)
+                self.note_effect(call)
                 outgoing.append((member.peer, response))
         return outgoing
 
@@ -154,16 +168,19 @@ class Dispatcher:
             return []
         if call.seq not in session.responses:
             return self._run(call, True, now)
+        return self._respond_again(session, call)
+
+    def _respond_again(self, session: Session, call: Call[Any]) -> Outgoing:
         response, lacks_pull = session.responses[call.seq]
         if lacks_pull:
-            assert isinstance(response.reply, m.Pushed)
-            reply = replace(response.reply, dense={}, rows=[], changes={})
+            assert isinstance(response.reply, m.Pulled)
+            reply = replace(response.reply, dense=dict(response.reply.dense), rows=[], changes={})
             response = replace(response, reply=self.shard.read(call.request.pull, call, reply))
-        return [(member.peer, response)]
+        return [(self.membership.members[call.worker].peer, response)]
 
     def _held(self, session: Session) -> list[int]:
         worker = session.process[0]
-        parked = self._waits.parked.get(worker)
+        parked = self.waits.parked.get(worker)
         calls = parked and parked.call, self.checkpoints.call_of(worker), *session.queue
         return [call.seq for call in calls if call and call.process == session.process]
 
@@ -177,14 +194,14 @@ class Dispatcher:
         if member is None:
             if probe.resume is None:
                 return [(peer, replace(report, is_unknown=True))]
-            member = self._handlers.resume(peer, probe, probe.resume, now)
+            member = self.handlers.resume(peer, probe, probe.resume, now)
             # The checkpoint has left a session for each process that it knew.
             if worker not in self.sessions or self.sessions[worker].process != probe.process:
                 self.sessions[worker] = Session(probe.process)
         session, outgoing = self.sessions[worker], []
         session.expect(probe.unanswered, probe.last)
         if probe.ended and not self._fence.holds_waits:
-            outgoing = self._respond(self._waits.follow(worker, *probe.ended))
+            outgoing = self._respond(self.waits.follow(worker, *probe.ended))
         report.held, report.restart = self._held(session), member.restart
         report.waiting = self.why_waiting(worker, now)
         if session.queue and self._fence.holds_writes and not report.waiting:
@@ -197,6 +214,6 @@ class Dispatcher:
         for session in (self.sessions[worker] for worker in queued):
             if self.membership.find(session.process):
                 outgoing += self._run_queue(session, now)
-        while answers := self._waits.settle(self._fence.holds_waits):
+        while answers := self.waits.settle(self._fence.holds_waits):
             outgoing += self._respond(answers)
         return outgoing

@@ -27,9 +27,9 @@ class Handlers:
     ) -> None:
         self._shard, self._registry, self._waits, self._autosave = shard, registry, waits, autosave
         self._membership = registry.membership
-        self._barrier = Barrier(self._membership, shard, self._progress)
         self._deltas = DeltaReader(shard)
-        self._policies: dict[str, Policy] = {}  # By optimizer.
+        self.barrier = Barrier(self._membership, shard, self._progress)
+        self.policies: dict[str, Policy] = {}  # By optimizer.
         self._handlers: dict[type, Callable[[Call[Any]], Outcome]] = {
             m.Join: self._welcome,
             m.Leave: self._leave,
@@ -75,15 +75,15 @@ class Handlers:
         if type(request) is m.Update:
             return self._shard.read(request.pull, call, m.Pushed())
         if type(request) is m.Meet:
-            self._barrier.resume(member, member.barriers_passed + 1)
-            return self._barrier.answer_late({call.worker: call})[call.worker]
+            self.barrier.resume(member, member.barriers_passed + 1)
+            return self.barrier.answer_late({call.worker: call})[call.worker]
         if type(request) is m.Shrink:
             return m.Number(0)
         return m.Reply() if request.effect is m.Effect.WRITE else self.run(call)
 
     def join(self, process: m.Process, peer: bytes, join: m.Join, now: float) -> Member:
         member = self._membership.join(process, peer, join, now)
-        member.barriers_passed = member.first_barrier = self._barrier.passed
+        member.barriers_passed = member.first_barrier = self.barrier.passed
         return member
 
     def resume(self, peer: bytes, probe: m.Probe, resume: m.Resume, now: float) -> Member:
@@ -96,27 +96,34 @@ class Handlers:
         for request in resume.setup:
             if isinstance(request, m.Create):
                 self._registry.resume(probe.process, request)
-                self._add_policy(request.declaration)
+                self.add_policy(request.declaration.optimizer, request.declaration.consistency)
             elif isinstance(request, m.OpenTable):
                 shard.apply(AddSparse(request.key, request.spec))
             else:
                 shard.track_changes(request.key, probe.worker, has_missed_some=True)
         for key, progress in resume.progress.items():
-            if policy := self._policies.get(key):  # Lost steps count, so no schedule goes back.
+            if policy := self.policies.get(key):  # Lost steps count, so no schedule goes back.
                 policy.global_step = max(policy.global_step, progress.global_step)
                 policy.floor = max(policy.floor, progress.floor)
         shard.counts = replace(shard.counts, loads=max(shard.counts.loads, counts.loads))
         member = self._membership.resume(probe.process, peer, resume, now)
         member.restart = restart
-        self._barrier.resume(member, resume.barriers_passed)
+        self.barrier.resume(member, resume.barriers_passed)
         return member
+
+    def add_policy(self, key: str, consistency: str) -> Policy:
+        """A later job may go on in another mode. The coordinator has seen that workers agree."""
+        if type(self.policies.get(key)) is not (kind := POLICIES[consistency]):
+            steps = self._registry.global_steps
+            self.policies[key] = kind(key, self._shard, steps, self._training, consistency)
+        return self.policies[key]
 
     def _welcome(self, call: Call[m.Join]) -> m.Welcome:
         restored, counts = self._autosave.restored, self._shard.counts
         is_ready = any(entry.is_ready for entry in self._registry.entries.values())
         return m.Welcome(
             self._membership.run,
-            self._barrier.passed,
+            self.barrier.passed,
             is_blank=self._shard.table_count == 0,
             is_filled=is_ready or counts.updates + counts.edits > 0,
             restored_from=restored.name if restored and restored.is_untrained(counts) else "",
@@ -135,17 +142,10 @@ class Handlers:
 
     def _create(self, process: m.Process, request: m.Create) -> m.Pulled:
         self._registry.create(process, request)
-        progress = self._add_policy(request.declaration).progress()
+        declaration = request.declaration
+        progress = self.add_policy(declaration.optimizer, declaration.consistency).progress()
         updates = self._shard.counts.updates
         return m.Pulled(progress=progress, training=len(self._training()), updates=updates)
-
-    def _add_policy(self, declaration: m.Declaration) -> Policy:
-        """A later job may go on in another mode. The coordinator has seen that workers agree."""
-        key, kind = declaration.optimizer, POLICIES[declaration.consistency]
-        if type(self._policies.get(key)) is not kind:
-            steps = self._registry.global_steps
-            self._policies[key] = kind(key, self._shard, steps, self._training)
-        return self._policies[key]
 
     def _ready(self, call: Call[m.Ready]) -> m.Reply:
         self._registry.mark_ready(call.process, call.request.key)
@@ -153,9 +153,9 @@ class Handlers:
 
     def _drop_optimizer(self, call: Call[m.DropOptimizer]) -> m.Reply:
         """A worker that was cut off must not drop the optimizer that took the same key since."""
-        if call.request.barrier == self._barrier.passed:
+        if call.request.barrier == self.barrier.passed:
             self._registry.drop(call.request.optimizer)
-            self._policies.pop(call.request.optimizer, None)
+            self.policies.pop(call.request.optimizer, None)
         return m.Reply()
 
     def _lookup(self, call: Call[m.Lookup] | Call[m.Refresh]) -> m.Pulled:
@@ -163,7 +163,7 @@ class Handlers:
         return self._shard.read(call.request.pull, call, m.Pulled())
 
     def _refresh(self, call: Call[m.Refresh]) -> m.Pulled:
-        progress = self._policies[call.request.optimizer].progress()
+        progress = self.policies[call.request.optimizer].progress()
         return replace(self._lookup(call), progress=progress)
 
     def _update(self, call: Call[m.Update]) -> m.Pushed:
@@ -178,14 +178,14 @@ class Handlers:
         """Checks a step, and notes its worker's progress for `fleetps status`."""
         step, member = call.request, self._membership.members[call.worker]
         self._shard.check(step.push, step.pull)
-        policy = self._policies[step.stamp.optimizer]
+        policy = self.policies[step.stamp.optimizer]
         member.clock, member.stats = step.stamp.clock, step.stats or member.stats
         member.staleness = max(0.0, policy.global_step - step.stamp.seen)
         return policy
 
     def _meet(self, call: Call[m.Meet]) -> Barrier:
         self._shard.check_pull(call.request.pull)
-        return self._barrier
+        return self.barrier
 
     def _read_dense(self, call: Call[m.ReadDense]) -> m.Values:
         return m.Values(self._shard.dense[call.request.key].read(call.request.column))
@@ -204,11 +204,11 @@ class Handlers:
         return reply
 
     def _training(self) -> set[int]:
-        return self._membership.awaited - self._waits.waiting_for(self._barrier).keys()
+        return self._membership.awaited - self._waits.waiting_for(self.barrier).keys()
 
     def _progress(self, all_have_met: bool) -> dict[str, m.Progress]:
         progress: dict[str, m.Progress] = {}
-        for policy in self._policies.values():
+        for policy in self.policies.values():
             if all_have_met:
                 policy.level()
             progress |= policy.progress()

@@ -5,6 +5,7 @@ from typing import Protocol
 
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import PEER_TIMEOUT_S
+from fleetps.protocol.replication import Append, ToPeer
 from fleetps.server import status
 from fleetps.server.dispatcher import Outgoing
 from fleetps.server.node import Node
@@ -19,6 +20,8 @@ class Transport(Protocol):
     def now(self) -> float: ...
     def receive(self, timeout_s: float) -> Received | None: ...
     def send(self, peer: bytes, message: m.ToWorker) -> bool: ...
+    def send_to_server(self, endpoint: str, message: ToPeer) -> None: ...
+    def take_refusals(self) -> list[str]: ...
 
 
 class Loop:
@@ -37,6 +40,8 @@ class Loop:
             due_at = min(due_at, shard.bypass.due_at or due_at)
             if shard.checkpoints.is_busy:
                 due_at = min(due_at, now + shard.checkpoints.idle_s)
+        if (cluster := self._node.cluster) and (idle_s := cluster.idle_s) is not None:
+            due_at = min(due_at, now + idle_s)
         return max(0.0, due_at - now)
 
     def run_once(self, timeout_s: float) -> bool:
@@ -50,8 +55,15 @@ class Loop:
                 self._times.add_time(m.Exchange.op, self._now() - now)
             if shard.checkpoints.is_busy and (not received or self._turns % _REQUESTS_A_PIECE == 0):
                 self._send(shard.work(self._now()))
+        if cluster := self._node.cluster:
+            for endpoint in self._transport.take_refusals():
+                cluster.note_refusal(endpoint)
+            if cluster.idle_s is not None:
+                self._send(cluster.work(self._now()))
         if (now := self._now()) < self._tick_at:
             return False
+        if cluster:
+            self._send(cluster.tick(now))
         for shard in self._node.shards.values():
             self._send(shard.tick(now))
         self._times.tick(now)
@@ -69,12 +81,13 @@ class Loop:
 
     def _serve(self, received: Received) -> None:
         (peer, message, arena), now = received, self._now()
-        if isinstance(message, m.AskStatus):
-            if message.finishing is not None:
-                self._finishing_until[message.finishing] = (
-                    now if message.has_ended else now + PEER_TIMEOUT_S
-                )
-            self._transport.send(peer, m.Status(self.status()))
+        if not isinstance(message, m.FromWorker):
+            if isinstance(message, m.AskStatus):
+                self._answer_status(peer, message, now)
+            elif cluster := self._node.cluster:
+                self._send(cluster.receive(peer, message, now))
+                if type(message) is Append and message.entry:
+                    self._times.note("replicate", self._now() - now)
             return
         self._send(self._node.handle(peer, message, now, arena.take if arena else fresh_floats))
         request = message.request if isinstance(message, m.Envelope) else None
@@ -82,9 +95,20 @@ class Loop:
         if isinstance(request, m.Leave):  # The server may be done now.
             self._tick_at = now
 
+    def _answer_status(self, peer: bytes, question: m.AskStatus, now: float) -> None:
+        if question.finishing is not None:
+            ends_at = now if question.has_ended else now + PEER_TIMEOUT_S
+            self._finishing_until[question.finishing] = ends_at
+        if question.drains and self._node.departure:
+            self._node.departure.drain(now)
+        self._transport.send(peer, m.Status(self.status()))
+
     def _send(self, outgoing: Outgoing) -> None:
         for peer, message in outgoing:
-            is_sent = self._transport.send(peer, message)
+            if isinstance(peer, str):
+                self._transport.send_to_server(peer, message)  # type: ignore[arg-type]
+                continue
+            is_sent = self._transport.send(peer, message)  # type: ignore[arg-type]
             for shard in self._node.shards.values():
                 if is_sent:
                     shard.membership.unreachable.pop(peer, None)

@@ -9,6 +9,8 @@ from fleetps.protocol.placement import Placement
 from fleetps.server.checkpoints.autosave import check_at_start
 from fleetps.server.dispatcher import Dispatcher, Outgoing
 from fleetps.server.options import Options
+from fleetps.server.replication.cluster import Cluster, Seat
+from fleetps.server.replication.departure import Departure
 from fleetps.storage.dense import Allocate, fresh_floats
 from fleetps.storage.memory import TableMemory
 from fleetps.storage.shard import Shard
@@ -22,6 +24,8 @@ class Node:
         self.memory = TableMemory(options.device, options.max_memory_bytes, options.threads)
         self.placement: Placement | None = None
         self.shards: dict[int, Dispatcher] = {}
+        self.cluster: Cluster | None = None  # Without one, the placement is fixed.
+        self.departure: Departure | None = None
         if options.restore:
             check_at_start(options.restore)
 
@@ -32,7 +36,14 @@ class Node:
 
     def having(self, *states: State) -> list[int]:
         """The workers that any of its shards sees in one of those states."""
-        return sorted({worker for each in self.memberships for worker in each.having(*states)})
+        found = {worker for each in self.memberships for worker in each.having(*states)}
+        return sorted(found | self.cluster.workers_having(*states) if self.cluster else found)
+
+    def join(self, seat: Seat) -> None:
+        """From now on the cluster's map says which shards it serves."""
+        self.cluster = Cluster(seat, self.memory, self.options, self._files)
+        self.departure = Departure(self.cluster, self.options.failover_s)
+        self.shards = self.cluster.copies.serving
 
     def adopt(self, placement: Placement, server: int) -> None:
         """Becomes that server. A standalone one learns which it is from the first worker."""
@@ -59,6 +70,8 @@ class Node:
     ) -> Outgoing:
         """It never raises: a bad message gets a failure as its reply."""
         try:
+            if self.cluster:
+                return self._handle_in_cluster(self.cluster, peer, message, now, allocate)
             if join := self._unknown_join(message):
                 self.adopt(join.placement, join.server)
             epoch = self.placement.epoch if self.placement else None
@@ -71,7 +84,22 @@ class Node:
 
     def finish(self) -> bool:
         """Has each shard make its last own save. Returns whether nothing is left to do."""
+        if self.cluster:
+            self.cluster.is_finishing = True
         return sum(shard.checkpoints.finish() for shard in self.shards.values()) == len(self.shards)
+
+    def _handle_in_cluster(
+        self, cluster: Cluster, peer: bytes, message: m.FromWorker, now: float, allocate: Allocate
+    ) -> Outgoing:
+        """A request for a shard that it does not serve is dropped. The worker asks for the map."""
+        if message.epoch != cluster.known.id:
+            raise ConfigurationError(
+                "this server is in a cluster, and the worker is not in that one. Set "
+                "FLEETPS_CLUSTER to the servers' --cluster, in place of FLEETPS_ENDPOINTS."
+            )
+        cluster.note_worker()
+        shard = self.shards.get(message.shard)
+        return shard.handle(peer, message, allocate, now) if shard else []
 
     def _unknown_join(self, message: m.FromWorker) -> m.Join | None:
         """The join in a message, if it is from a process that has not been admitted."""

@@ -10,6 +10,7 @@ from fleetps.util.locations import Location, locate
 
 _DEFAULT_MEMORY_SHARE = 0.8
 MAX_THREADS = 256
+MAX_REPLICAS = 8
 
 
 def parse_bytes(text: str, source: str) -> int:
@@ -40,6 +41,23 @@ def _default_metrics() -> Endpoint | None:
     return Endpoint.parse(text, "FLEETPS_METRICS", any_port=True) if text else None
 
 
+def default_replicas() -> int | None:
+    return env.number("FLEETPS_REPLICAS", 1, MAX_REPLICAS, default=0) or None
+
+
+def refuse_replicas(replicas: int | None) -> None:
+    if replicas not in (None, 1):
+        raise ConfigurationError(
+            f"--replicas (FLEETPS_REPLICAS) is {replicas}, but a fixed list of servers keeps one "
+            "copy of each shard. Start the servers with --cluster, and set FLEETPS_CLUSTER for the "
+            "workers."
+        )
+
+
+def default_failover_s() -> float:
+    return env.number("FLEETPS_FAILOVER_S", 2, 3600, default=5)
+
+
 @dataclass(frozen=True, kw_only=True)
 class Options:
     device: str = field(default_factory=lambda: env.text("FLEETPS_DEVICE") or "cpu")
@@ -52,6 +70,10 @@ class Options:
     save_every_s: float | None = None
     keep: int = 3
     lets_lookups_bypass: bool = True
+    # These three count only in a cluster. With None, the cluster's own number holds.
+    replicas: int | None = field(default_factory=default_replicas)
+    shards: int | None = None
+    failover_s: float = field(default_factory=default_failover_s)  # A server may be silent so long.
     metrics: Endpoint | None = field(default_factory=_default_metrics)
 
     @classmethod

@@ -18,7 +18,9 @@ from fleetps.server.loop import Loop
 from fleetps.server.node import Node
 from fleetps.server.options import Options
 from fleetps.server.prometheus import Exporter
+from fleetps.server.replication.joining import take_seat
 from fleetps.transport.endpoint import Endpoint
+from fleetps.transport.register import Register
 from fleetps.transport.secret import Secret
 from fleetps.transport.zmq_server import ServerSockets
 from fleetps.util import machine
@@ -68,6 +70,16 @@ class Server:
             self.close()
             raise
 
+    def join(self, register: Register, host: str, index: int = 0) -> None:
+        """Enters a cluster, whose other servers and workers reach this one at `host`."""
+        endpoint = Endpoint(host, Endpoint.parse(self.endpoint, "the server").port)
+        try:
+            self.node.join(take_seat(register, str(endpoint), index, self.node.options))
+        except BaseException:
+            self.close()
+            raise
+        self.endpoint = str(endpoint)
+
     def run(self, done: Done) -> None:
         """Serves until `done`, which is asked each tick. Then it saves if it should, and closes."""
         try:
@@ -79,6 +91,8 @@ class Server:
                     raise shard.checkpoints.own_failure
         finally:
             self.close()
+            if self.node.cluster:
+                self.node.cluster.await_register()
 
     def _serve(self, done: Done) -> None:
         loop, sweep_at = self._loop, 0.0

@@ -22,6 +22,16 @@ _OF_TABLE = [
     ("table_waiting_ids", "waiting", "Ids that are counted, and have no row yet."),
     ("table_evicted_rows", "evicted", "Rows that max_rows has dropped."),
 ]
+_OF_SHARD = [
+    ("shard_epoch", "epoch", "It rises whenever the shard gets another primary."),
+    ("shard_has_spare", "has_spare", "1 if the shard has a backup."),
+    (
+        "shard_lag_entries",
+        "lag",
+        "Changes that the primary has, and some backup has yet to confirm.",
+    ),
+    ("shard_bytes", "bytes", "The size of this server's copy."),
+]
 _OF_WORKER = [
     ("worker_step", "step", "A worker's count of its steps."),
     ("worker_staleness", "staleness", "The staleness of its last push."),
@@ -70,6 +80,7 @@ class Exporter:
         for gauges, label, key, items in (
             (_OF_SERVER, [], "", [status]),
             (_OF_TABLE, ["table"], "name", status["tables"]),
+            (_OF_SHARD, ["shard"], "shard", status["shards"]),
             (_OF_WORKER, ["worker"], "worker", status["workers"]),
             (_OF_STEP, ["worker"], "worker", [w | (w["stats"] or {}) for w in status["workers"]]),
         ):
@@ -85,6 +96,19 @@ class Exporter:
         for worker in status["workers"]:
             states.add_metric([str(worker["worker"]), worker["state"]], 1)
         yield states
+        labels = ["shard", "endpoint", "role"]
+        owners = GaugeMetricFamily(
+            "fleetps_shard_owner", "1 for each of its servers.", labels=labels
+        )
+        for shard in status["shards"]:
+            roles = {shard["primary"]: "primary", shard["incoming"]: "incoming"}
+            for endpoint, role in (roles | dict.fromkeys(shard["backups"], "backup")).items():
+                if endpoint:
+                    owners.add_metric([str(shard["shard"]), endpoint, role], 1)
+        yield owners
+        if cluster := status["cluster"]:
+            is_up = cluster["register_error"] is None
+            yield GaugeMetricFamily("fleetps_register_up", "1 if failover can happen.", is_up)
         meaning = "The server's own time for a request."
         times = HistogramMetricFamily("fleetps_request_seconds", meaning, labels=["op"])
         bounds = [*(f"{bound:.3g}" for bound in BOUNDS_S), "+Inf"]

@@ -8,8 +8,11 @@ from typing import Any
 
 from msgspec.structs import asdict
 
+from fleetps.protocol.cluster_map import ClusterMap
 from fleetps.server.dispatcher import Dispatcher
 from fleetps.server.node import Node
+from fleetps.server.replication.backup import Backup
+from fleetps.server.replication.primary import Primary
 
 Fields = dict[str, Any]
 
@@ -34,6 +37,43 @@ def describe(node: Node, now: float) -> Fields:
         "tables": list(tables.values()),
         "workers": list(_workers(shards[0], now)) if shards else [],
         "device": node.options.device,
+    } | _cluster(node)
+
+
+def _cluster(node: Node) -> Fields:
+    if not ((cluster := node.cluster) and node.departure):
+        return {"cluster": None, "shards": []}
+    known = cluster.known
+    about = {
+        "version": known.version,
+        "replicas": known.replicas,
+        "shards": len(known.shards),
+        "endpoints": known.endpoints,
+        "register_error": cluster.register_error,
+        "state": node.departure.state,
+        "drain_refusal": node.departure.refusal,
+    }
+    shards = [_shard(known, *pair) for pair in sorted(cluster.copies.all.items())]
+    return {"servers": len(known.endpoints), "cluster": about, "shards": shards}
+
+
+def _shard(known: ClusterMap, number: int, copy: Primary | Backup) -> Fields:
+    owners = known.shards[number]
+    return {
+        "shard": number,
+        "role": "primary"
+        if isinstance(copy, Primary)
+        else "backup"
+        if copy.is_whole
+        else "incoming",
+        "epoch": owners.epoch,
+        "primary": known.servers[owners.primary].endpoint,
+        "backups": [known.servers[name].endpoint for name in owners.backups],
+        "incoming": known.servers[owners.incoming].endpoint if owners.incoming else None,
+        "has_spare": bool(owners.backups),
+        "lag": len(copy.tail) if isinstance(copy, Primary) else None,
+        "bytes": copy.shard.nbytes,
+        "copied_bytes": copy.copied_bytes if isinstance(copy, Primary) else None,
     }
 
 

@@ -47,6 +47,13 @@ class ParkedRequests:
     def waiting_for(self, condition: WaitCondition) -> Waiting:
         return self._waiting.get(condition, {})
 
+    def applied_through(self, session: Session) -> int:
+        """Every request of that process up to this seq has had its effect on the tables."""
+        parked = self.parked.get(session.process[0])
+        if parked and parked.call.process == session.process and not parked.condition.has_applied:
+            return min(session.reached, parked.call.seq - 1)
+        return session.reached
+
     def park(self, call: Call[Any], condition: WaitCondition, now: float) -> list[Answer]:
         self._drop_departed()
         worker, answers = call.worker, []

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from fleetps.protocol import messages as m
 from fleetps.protocol.specs import Ids
 from fleetps.storage import sparse
-from fleetps.storage.mutations import DropTable, ReplaceSparse
+from fleetps.storage.mutations import DropTable, MakeDeferredWrite, ReplaceSparse
 from fleetps.storage.observers import Applied
 from fleetps.storage.shard import Shard
 
@@ -85,6 +85,8 @@ class DeltaReader:
 
     def _note(self, applied: Applied) -> None:
         mutation, noted = applied.mutation, list(applied.removed.items())
+        if isinstance(mutation, MakeDeferredWrite):
+            mutation = mutation.write
         if isinstance(mutation, m.WriteRows | m.RenormRows):
             noted.append((mutation.key, mutation.ids))
         elif isinstance(mutation, DropTable | ReplaceSparse):  # The table's next epoch begins.

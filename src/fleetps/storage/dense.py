@@ -99,7 +99,7 @@ class DenseTable:
         self.layout = layout = DenseLayout(sizes, shard)
         self.size = layout.stop - layout.start
         self._columns = make_columns(self.size)
-        self._moved = bytes(len(sizes))  # Flags the parameters that have left their initial values.
+        self.moved = bytes(len(sizes))  # Flags the parameters that have left their initial values.
         self.steps = np.zeros(len(sizes), np.int64)
 
     @property
@@ -119,7 +119,7 @@ class DenseTable:
         Given `pull`, it may also return what `self.pull` would, which spares a pass over the
         weights. With a `lookahead` it always does, and extrapolates them by that many updates.
         """
-        is_whole = 0 not in flags or 0 not in self._moved
+        is_whole = 0 not in flags or 0 not in self.moved
         ahead = None
         if pull and (is_whole or lookahead):
             ahead = (pull if is_whole else fresh_floats)(self.size)
@@ -131,11 +131,11 @@ class DenseTable:
         self.columns = max(self.columns, 1 + settings.slots)
         if ahead is None:
             return overflowed, None
-        return overflowed, (self._moved, ahead if is_whole else self._pick(self._moved, ahead))
+        return overflowed, (self.moved, ahead if is_whole else self._pick(self.moved, ahead))
 
     def pull(self, allocate: Allocate = fresh_floats) -> tuple[bytes, Floats]:
         """Reads the parameters that have left their initial values, so frozen ones cost nothing."""
-        flags = self._moved
+        flags = self.moved
         values, start = allocate(self.layout.size(flags)), 0
         for run in self.layout.runs(flags):
             stop = start + run.stop - run.start
@@ -193,7 +193,7 @@ class DenseTable:
 
     def mark_loaded(self, parameter: int, steps: int) -> None:
         self.steps[parameter] = steps
-        self._moved = self._moved[:parameter] + b"\1" + self._moved[parameter + 1 :]
+        self.moved = self.moved[:parameter] + b"\1" + self.moved[parameter + 1 :]
 
     def check(self, flags: bytes, values: Floats) -> None:
         are_flags = len(flags) == len(self.steps) and not flags.strip(b"\0\1")
@@ -201,8 +201,8 @@ class DenseTable:
             raise ValueError("the values do not match the flagged parameters")
 
     def _mark_moved(self, flags: bytes) -> None:
-        if flags != self._moved:
-            self._moved = (np.frombuffer(flags, "u1") | np.frombuffer(self._moved, "u1")).tobytes()
+        if flags != self.moved:
+            self.moved = (np.frombuffer(flags, "u1") | np.frombuffer(self.moved, "u1")).tobytes()
 
     def _pick(self, flags: bytes, whole: Floats) -> Floats:
         return np.concatenate([whole[:0], *(whole[run] for run in self.layout.runs(flags))])

@@ -31,6 +31,12 @@ class ApplyPush(NamedTuple):
     positions: Sequence[tuple[int, bytes]] = ()  # Each worker, with its `Stamp.position`.
 
 
+class MakeDeferredWrite(NamedTuple):
+    """Makes the oldest deferred write, which is this one."""
+
+    write: WriteRows
+
+
 class AddDense(NamedTuple):
     """A table that exists already keeps its values."""
 
@@ -79,6 +85,7 @@ class FinishLoad(NamedTuple):
 
 Mutation = (
     ApplyPush
+    | MakeDeferredWrite
     | WriteDense
     | WriteRows
     | RenormRows

@@ -6,7 +6,13 @@ from typing import NamedTuple
 from fleetps import _native
 from fleetps.protocol import messages as m
 from fleetps.protocol.specs import Ids, TableSpec
-from fleetps.storage.mutations import AddSparse, ApplyPush, Mutation, ReplaceSparse
+from fleetps.storage.mutations import (
+    AddSparse,
+    ApplyPush,
+    MakeDeferredWrite,
+    Mutation,
+    ReplaceSparse,
+)
 
 
 class Applied(NamedTuple):
@@ -56,6 +62,8 @@ class Observers:
         if isinstance(mutation, ApplyPush):
             pushed = (key for rows in mutation.push.rows for key in rows.keys)
             return (key for key in pushed if is_full or self._specs[key].max_rows is not None)
+        if isinstance(mutation, MakeDeferredWrite):
+            return [mutation.write.key]
         if isinstance(mutation, m.WriteRows | m.RenormRows):
             return [mutation.key]
         return mutation.keys if isinstance(mutation, m.Shrink) else ()

@@ -58,12 +58,30 @@ class Shard:
         self.observers = Observers(self.sparse, self.specs)
         self._generation = os.urandom(8)
         self._epochs: dict[str, bytes] = {}  # See `TableVersion`. Dropping one begins the next.
-        self._deferred: list[m.WriteRows] = []
+        self.deferred: list[m.WriteRows] = []
         self._settings: tuple[list[RuleSettings], dict[int | None, _native.Settings]] = [], {}
 
     @property
     def table_count(self) -> int:
         return len(self.dense) + len(self.sparse)
+
+    @property
+    def nbytes(self) -> int:
+        dense, sparse = self.dense.values(), self.sparse.values()
+        return sum(table.nbytes for table in dense) + sum(table.nbytes for table in sparse)
+
+    def forget_readers(self) -> None:
+        """Nothing that follows its changes may go on later, as if it had missed none."""
+        self.trackers, self._epochs, self._generation = {}, {}, os.urandom(8)
+        for callback in self.observers.callbacks:
+            self.observers.remove(callback)
+
+    def close(self) -> None:
+        """Gives the tables' memory back to the server, which no longer holds this shard."""
+        for key in self.dense:
+            self.memory.release_dense(key, self.id)
+        self.dense.clear()
+        self.sparse.clear()
 
     @overload
     def apply(self, mutation: mutations.ApplyPush, caller: Caller = ...) -> m.Pushed: ...
@@ -73,9 +91,6 @@ class Shard:
         """Makes the change, and returns what to tell the caller. A push needs `check` first."""
         if not self.observers.callbacks:
             return self._APPLY[type(mutation)](self, mutation, caller) or m.Reply()
-        if type(mutation) is mutations.ApplyPush:
-            while self._deferred:  # Observers see these as writes of their own.
-                self.apply(self._deferred.pop(0))
         try:
             reply = self._APPLY[type(mutation)](self, mutation, caller) or m.Reply()
         except TableFullError:
@@ -182,8 +197,8 @@ class Shard:
     def _push(self, mutation: mutations.ApplyPush, caller: Caller) -> m.Pushed:
         (push, pulls, lookahead, positions), reply = mutation, m.Pushed()
         self.positions.update(positions)
-        while self._deferred:
-            self._write_rows(self._deferred.pop(0), _NOBODY)
+        while self.deferred:
+            self.apply(mutations.MakeDeferredWrite(self.deferred[0]))
         if not push:
             return reply
         settings = self._native_settings(push)
@@ -254,7 +269,7 @@ class Shard:
         if write.is_deferred:
             if write.column or write.values.size != write.ids.size * self.sparse[write.key].dim:
                 raise ValueError(f"the values for {write.key} are not one row of weights an id")
-            self._deferred.append(m.WriteRows(write.key, 0, write.ids.copy(), write.values.copy()))
+            self.deferred.append(m.WriteRows(write.key, 0, write.ids.copy(), write.values.copy()))
             return
         try:
             refused = self.sparse[write.key].write(write.ids, write.column, write.values)
@@ -265,6 +280,10 @@ class Shard:
             tracker.note(write.ids, known_to=caller.worker)
         if refused:
             raise self._refusal(write.key, refused)
+
+    def _make_deferred_write(self, make: mutations.MakeDeferredWrite, _: Caller) -> None:
+        del self.deferred[0]
+        self._write_rows(make.write, _NOBODY)
 
     def _renorm_rows(self, renorm: m.RenormRows, _: Caller) -> None:
         rows = self.sparse[renorm.key].read(renorm.ids, 0, True)
@@ -322,7 +341,7 @@ class Shard:
         key, self.specs[replace.key], table = replace
         self._generation = os.urandom(8)
         self._epochs.pop(key, None)
-        self._deferred = [write for write in self._deferred if write.key != key]
+        self.deferred = [write for write in self.deferred if write.key != key]
         if table is None:
             self.sparse.pop(key, None)
             return
@@ -341,6 +360,7 @@ class Shard:
 
     _APPLY: ClassVar[dict[type, Callable[[Any, Any, Caller], m.Reply | None]]] = {
         mutations.ApplyPush: _push,
+        mutations.MakeDeferredWrite: _make_deferred_write,
         m.WriteDense: _write_dense,
         m.WriteRows: _write_rows,
         m.RenormRows: _renorm_rows,

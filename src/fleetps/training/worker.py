@@ -173,8 +173,8 @@ class Worker:
             )  # fmt: skip
 
     def _finish_joining(self, router: Router) -> None:
-        welcomes, owners = router.wait(self._joining), self.client.placement.owners
-        names = [f"server {server} at {self.client.endpoints[server]}" for server in owners]
+        welcomes, shards = router.wait(self._joining), range(router.shard_count)
+        names = list(map(self.client.name_server_of, shards))
         job_has_tables = self.connection.launch.has_tables or any(w.is_filled for w in welcomes)
         # A new process must not mistake a server that has lost its tables for a new one.
         if job_has_tables and any(welcome.is_blank for welcome in welcomes):
@@ -186,7 +186,7 @@ class Worker:
                         "them. Start it with --restore, or start the job and all its servers again."
                     )
                     raise self.client.failure
-        counts = [counts_of(self._joining, shard) for shard in range(len(owners))]
+        counts = [counts_of(self._joining, shard) for shard in shards]
         self._has_joined, self.adopted_loads = True, counts[COORDINATOR].loads
         most = max(each.updates for each in counts)
         for name, welcome, each in zip(names, welcomes, counts, strict=True):

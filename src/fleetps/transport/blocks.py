@@ -14,6 +14,7 @@ import numpy as np
 
 from fleetps import _native
 from fleetps.protocol.messages import Envelope, Exchange, Ping, Response, ToServer, ToWorker
+from fleetps.protocol.replication import AnyToServer
 from fleetps.protocol.specs import Bytes
 from fleetps.transport import codec, shared_memory
 from fleetps.transport.codec import Decoder, Frame
@@ -39,6 +40,7 @@ class Packed:
     frames: Sequence[Frame]
     address: bytes = b""
     lease: Bytes | None = None  # The block stays in use while this array or a view of it lives.
+    owner: "WorkerBlocks | None" = None  # The block is one of these.
 
 
 class WorkerBlocks:
@@ -69,7 +71,7 @@ class WorkerBlocks:
         frames[0] = shared_memory.tag(block.address, arena.used) + frames[0]
         block.request_bytes = arena.used
         self.sent_bytes += self._measure(frames, arena.used)
-        return Packed(frames, block.address, lease)
+        return Packed(frames, block.address, lease, self)
 
     def unpack(self, frames: list[Frame]) -> ToWorker:
         """The echo of an offer, or a reply in a block that was given up, counts as a `Ping`."""
@@ -147,14 +149,14 @@ class ServerBlocks:
 
     def __init__(self) -> None:
         self._may_share = shared_memory.is_on()
-        self._decoder = Decoder[ToServer](ToServer)
+        self._decoder = Decoder[AnyToServer](AnyToServer)
         self._blocks: dict[bytes, Bytes] = {}  # By address.
         # Where the reply to each unanswered request goes, by its peer, shard and seq.
         self._arenas: dict[tuple[bytes, int, int | None], tuple[bytes, _native.Arena]] = {}
 
     def unpack(
         self, peer: bytes, frames: list[Frame]
-    ) -> tuple[ToServer, _native.Arena | None] | bytes | None:
+    ) -> tuple[AnyToServer, _native.Arena | None] | bytes | None:
         """Returns a message and the arena for its reply, or else the echo of an offer.
 
         If the block cannot be opened it returns None, as if the message had been lost.

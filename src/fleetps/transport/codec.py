@@ -18,14 +18,15 @@ from numpy.typing import NDArray
 from fleetps import _native
 from fleetps.errors import FleetError
 from fleetps.protocol.limits import MAX_MESSAGE_BYTES
-from fleetps.protocol.messages import ToServer, ToWorker
+from fleetps.protocol.messages import ToWorker
+from fleetps.protocol.replication import AnyToServer
 from fleetps.protocol.specs import Bytes, Floats
 from fleetps.util import buffers
 
 Frame = bytes | memoryview
 _Incoming = TypeVar("_Incoming")
 
-VERSION = 2
+VERSION = 3
 MAX_FRAME_BYTES = 64 << 20
 MAX_FRAMES = 1 << 17
 MAX_ITEMS = 1 << 20  # In one list or map of a header.
@@ -75,7 +76,7 @@ class Joined:
         return shares
 
 
-def encode(message: ToServer | ToWorker, arena: _native.Arena | None = None) -> list[Frame]:
+def encode(message: AnyToServer | ToWorker, arena: _native.Arena | None = None) -> list[Frame]:
     """The message's frames. They share memory with its large arrays, unless `arena` takes those."""
     frames: list[Frame] = [b""]
     inline_bytes, is_rounded = 0, getattr(message, "is_rounded", False)

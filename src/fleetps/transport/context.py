@@ -1,5 +1,6 @@
 """The ZeroMQ context and socket options that both sides use."""
 
+import os
 from typing import Any
 
 import zmq
@@ -19,7 +20,7 @@ def make_context() -> "zmq.Context[Any]":
     # descriptors or address space, that could fail, so it is made now.
     zmq.Frame(b"start", copy=False)
     context: zmq.Context[Any] = zmq.Context()
-    context.set(zmq.MAX_SOCKETS, 4 * MAX_SERVERS)  # Three for each server, and one if embedded.
+    context.set(zmq.MAX_SOCKETS, 8 * MAX_SERVERS)  # Three for each server, even one that has ended.
     return context
 
 
@@ -29,3 +30,14 @@ def receive_frames(socket: "zmq.Socket[bytes]") -> list[bytes | memoryview]:
     while frames[-1].more:
         frames.append(socket.recv(copy=False))
     return [frame.buffer for frame in frames]
+
+
+def watch(
+    context: "zmq.Context[Any]", socket: "zmq.Socket[bytes]", events: int
+) -> "zmq.Socket[bytes]":
+    """Returns a socket that receives those events of `socket`."""
+    socket.monitor(address := f"inproc://events-{os.urandom(8).hex()}", events)
+    monitor: zmq.Socket[bytes] = context.socket(zmq.PAIR)
+    monitor.set(zmq.RCVHWM, 0)  # A full queue would stop ZeroMQ's own thread.
+    monitor.connect(address)
+    return monitor

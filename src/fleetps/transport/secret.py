@@ -1,6 +1,8 @@
 """The job's secret, and the ZeroMQ credentials that both sides derive from it."""
 
+import functools
 import hashlib
+import hmac
 import os
 from dataclasses import dataclass, field
 
@@ -52,6 +54,13 @@ class Secret:
         if self.text:
             return {zmq.PLAIN_USERNAME: b"fleetps", zmq.PLAIN_PASSWORD: self._key("password")}
         return {}
+
+    def sign(self, data: bytes) -> bytes:
+        return hmac.new(self._signing_key, data, "sha256").hexdigest().encode()
+
+    @functools.cached_property
+    def _signing_key(self) -> bytes:
+        return self._key("map")
 
     def _key(self, use: str) -> bytes:
         """Each use has its own key, so a password that is seen on the wire gives none away."""

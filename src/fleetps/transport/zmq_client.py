@@ -18,7 +18,7 @@ from fleetps.errors import ConfigurationError
 from fleetps.protocol.messages import ToServer, ToWorker
 from fleetps.transport import codec, shared_memory
 from fleetps.transport.blocks import Packed, WorkerBlocks
-from fleetps.transport.context import HEARTBEATS, NOW, NOW_WITH_MORE, receive_frames
+from fleetps.transport.context import HEARTBEATS, NOW, NOW_WITH_MORE, receive_frames, watch
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
 from fleetps.util import buffers
@@ -63,34 +63,58 @@ class WorkerSockets:
     def __init__(
         self, context: "zmq.Context[Any]", endpoints: Sequence[str], secret: Secret
     ) -> None:
-        self.endpoints, self._mechanism = list(endpoints), secret.mechanism
-        self._dealers: list[zmq.Socket[bytes]] = []
-        self._blocks = [WorkerBlocks(shared_memory.is_on()) for _ in endpoints]
+        self.endpoints: list[str] = []  # By the number that `connect` gives, which is never reused.
+        self._context, self._mechanism = context, secret.mechanism
+        self._dealers: dict[int, zmq.Socket[bytes]] = {}
+        self._servers: dict[zmq.Socket[bytes], int] = {}
         self._monitors: dict[zmq.Socket[bytes], int] = {}
-        self._hung_up_at: list[deque[float]] = [deque(maxlen=_HANG_UPS) for _ in endpoints]
-        options = secret.worker_options() | HEARTBEATS
-        options |= {zmq.LINGER: 0, zmq.MAXMSGSIZE: codec.MAX_FRAME_BYTES}
-        for server, endpoint in enumerate(endpoints):
-            dealer = context.socket(zmq.DEALER)
-            dealer.set(zmq.ROUTING_ID, os.urandom(8).hex().encode())  # It outlives a reconnection.
-            for option, value in options.items():
-                dealer.set(option, value)
-            if "://" not in endpoint:
-                dealer.monitor(address := f"inproc://refusals-{id(dealer)}", _REFUSALS)
-                monitor = context.socket(zmq.PAIR)
-                monitor.set(zmq.RCVHWM, 0)  # A full queue would stop ZeroMQ's own thread.
-                monitor.connect(address)
-                self._monitors[monitor] = server
-            dealer.connect(endpoint if "://" in endpoint else f"tcp://{endpoint}")
-            self._dealers.append(dealer)
-        self._servers = {dealer: server for server, dealer in enumerate(self._dealers)}
+        self._blocks: dict[int, WorkerBlocks] = {}
+        self._hung_up_at: dict[int, deque[float]] = {}
+        self._earlier_bytes = [0, 0]  # Sent to servers that are gone, and received from them.
+        self._options = secret.worker_options() | HEARTBEATS
+        self._options |= {zmq.LINGER: 0, zmq.MAXMSGSIZE: codec.MAX_FRAME_BYTES}
+        # It outlives a reconnection, and a server that takes a shard over knows the worker by it.
+        self._options[zmq.ROUTING_ID] = os.urandom(8).hex().encode()
         self._poller = zmq.Poller()
         self._woken, self._waker = socket.socketpair(type=socket.SOCK_DGRAM | socket.SOCK_NONBLOCK)
         self._descriptors = select.poll()
         self._descriptors.register(self._woken, select.POLLIN)
-        for each in (*self._dealers, *self._monitors):
+        for endpoint in endpoints:
+            self.connect(endpoint)
+
+    def connect(self, endpoint: str) -> int:
+        """Returns the number by which the other calls name that server."""
+        server, dealer = len(self.endpoints), self._context.socket(zmq.DEALER)
+        for option, value in self._options.items():
+            dealer.set(option, value)
+        sockets = [dealer]
+        if "://" not in endpoint:
+            sockets.append(monitor := watch(self._context, dealer, _REFUSALS))
+            self._monitors[monitor] = server
+        dealer.connect(endpoint if "://" in endpoint else f"tcp://{endpoint}")
+        self.endpoints.append(endpoint)
+        self._dealers[server], self._servers[dealer] = dealer, server
+        self._blocks[server] = WorkerBlocks(shared_memory.is_on())
+        self._hung_up_at[server] = deque(maxlen=_HANG_UPS)
+        for each in sockets:
             self._poller.register(each, zmq.POLLIN)
             self._descriptors.register(each.fileno(), select.POLLIN)
+        return server
+
+    def disconnect(self, server: int, linger_s: float = 0) -> None:
+        dealer, blocks = self._dealers.pop(server), self._blocks.pop(server)
+        self._earlier_bytes[0] += blocks.sent_bytes
+        self._earlier_bytes[1] += blocks.received_bytes
+        del self._servers[dealer], self._hung_up_at[server]
+        monitors = [monitor for monitor, of in self._monitors.items() if of == server]
+        for each in (dealer, *monitors):
+            self._poller.unregister(each)
+            self._descriptors.unregister(each.fileno())
+        for monitor in monitors:
+            del self._monitors[monitor]
+            dealer.monitor(None, 0)
+            monitor.close(linger=0)
+        dealer.close(linger=int(linger_s * 1000))
 
     def pack(self, server: int, message: ToServer) -> Packed:
         """Makes the message's one copy, which every sending of it shares."""
@@ -110,8 +134,8 @@ class WorkerSockets:
 
     def send_again(self, server: int, packed: Packed) -> Packed:
         """Returns what to keep for the next time."""
-        if packed.address:
-            packed = _copied(self._blocks[server].unshared(packed))
+        if packed.owner:
+            packed = _copied(packed.owner.unshared(packed))
         self.send(server, packed)
         return packed
 
@@ -148,7 +172,10 @@ class WorkerSockets:
 
     def count_bytes(self) -> tuple[int, int]:
         """Returns all that was sent and received, whether as frames or in shared memory."""
-        return sum(b.sent_bytes for b in self._blocks), sum(b.received_bytes for b in self._blocks)
+        (sent, received), each = self._earlier_bytes, list(self._blocks.values())
+        return sent + sum(b.sent_bytes for b in each), received + sum(
+            b.received_bytes for b in each
+        )
 
     def why_silent(self, server: int) -> str:
         if "://" in self.endpoints[server]:
@@ -167,14 +194,10 @@ class WorkerSockets:
         )
 
     def close(self, linger_s: float) -> None:
-        for monitor, server in self._monitors.items():
-            self._dealers[server].monitor(None, 0)
-            monitor.close(linger=0)
-        for dealer in self._dealers:
-            dealer.close(linger=int(linger_s * 1000))
+        for server in list(self._dealers):
+            self.disconnect(server, linger_s)
         self._woken.close()
         self._waker.close()
-        self._blocks.clear()
         buffers.clear()
 
     def _connect(self, server: int) -> socket.socket:

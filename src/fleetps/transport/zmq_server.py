@@ -1,4 +1,4 @@
-"""A server's sockets. This is the one file on that side that knows ZeroMQ and the real clock."""
+"""A server's sockets. With `zmq_peers`, it is all on that side that knows ZeroMQ and the clock."""
 
 import hmac
 import logging
@@ -10,12 +10,14 @@ import zmq
 
 from fleetps import _native
 from fleetps.errors import ConfigurationError
-from fleetps.protocol.messages import Failure, Response, ToServer, ToWorker
+from fleetps.protocol.messages import Failure, Response, ToWorker
+from fleetps.protocol.replication import AnyToServer
 from fleetps.transport import codec
 from fleetps.transport.blocks import ServerBlocks
 from fleetps.transport.context import HEARTBEATS, NOW, NOW_WITH_MORE, make_context, receive_frames
 from fleetps.transport.endpoint import Endpoint
 from fleetps.transport.secret import Secret
+from fleetps.transport.zmq_peers import PeerSockets
 from fleetps.util import buffers
 from fleetps.util.text import is_milestone
 
@@ -26,7 +28,7 @@ _LINGER_MS = 2000  # The last replies get this long to leave.
 
 class Received(NamedTuple):
     peer: bytes
-    message: ToServer
+    message: AnyToServer
     arena: _native.Arena | None = None  # Arrays that are made here need no copy into the reply.
 
 
@@ -45,6 +47,8 @@ class ServerSockets:
         self._credential, self._strangers = b"", 0
         self._blocks, self._poller = ServerBlocks(), zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
+        self._peers = PeerSockets(self._context, self._poller, secret)
+        self.send_to_server, self.take_refusals = self._peers.send, self._peers.take_refusals
         options = HEARTBEATS | {
             zmq.ROUTER_MANDATORY: 1,  # A reply that cannot go is an error, not a silent drop.
             zmq.ROUTER_HANDOVER: 1,
@@ -84,8 +88,10 @@ class ServerSockets:
         for source, _ in self._poller.poll(math.ceil(timeout_s * 1000)):
             if source is self._socket:
                 received = self._read()
-            else:
+            elif self._zap and source is self._zap:
                 self._check_secret(source)
+            else:
+                self._peers.check(source)
         return received
 
     def send(self, peer: bytes, message: ToWorker) -> bool:
@@ -100,10 +106,12 @@ class ServerSockets:
     def sweep(self) -> None:
         """Gives back the memory that recent messages have not needed."""
         self._blocks.sweep()
+        self._peers.sweep()
         buffers.sweep(self.now())
 
     def close(self) -> None:
         self._socket.close()
+        self._peers.close()
         if self._zap is not None:
             self._zap.close(linger=0)
         if self._owns_context:

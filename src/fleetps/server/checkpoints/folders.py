@@ -45,6 +45,11 @@ def own_folders(root: Location) -> list[Location]:
     return sorted(filter(own_saves, found), key=str)
 
 
+def count_saved_shards(root: Location) -> int | None:
+    """How many shards the job had whose own saves lie there, if any do."""
+    return next((int(folder.name.rpartition("-")[2]) for folder in own_folders(root)), None)
+
+
 def own_saves(folder: Location) -> list[Location]:
     """The whole saves in one shard's folder, oldest first."""
     return [save for save in _numbered(folder) if (save / MANIFEST).is_file()]

@@ -45,15 +45,17 @@ class CheckpointRunner:
         waits: ParkedRequests,
         options: Options,
         files: Executor,
+        may_restore: bool,
     ) -> None:
         self._transfers = Transfers(shard, registry, sessions, waits, options, files)
         self.fence, self.autosave = self._transfers.fence, Autosave(self._transfers)
+        self.history = self._transfers.history
         self.own_failure: FleetError | None = None  # That of its last restore or own save.
         self._membership = registry.membership
         self._running: dict[Process, _Running] = {}
         self._progressed_at: float | None = None
         self._is_finishing = False
-        if candidates := self.autosave.find_restorable():
+        if may_restore and (candidates := self.autosave.find_restorable()):
             self.fence.enter(Phase.RESTORING)
             self._running[ITSELF] = _Running(self.autosave.restore(candidates))
 
@@ -124,6 +126,11 @@ class CheckpointRunner:
                     self.fence.enter(phase)
                 self.fence.owner = ITSELF
         return self._is_finishing and ITSELF not in self._running
+
+    def stop(self) -> None:
+        """Ends every task without a word, since another server has taken the shard over."""
+        while self._running:
+            self._running.popitem()[1].task.close()
 
     def _advance(self, process: Process, now: float) -> list[Answer]:
         self._transfers.now, running, answers = now, self._running[process], []
