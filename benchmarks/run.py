@@ -9,6 +9,7 @@ from pathlib import Path
 import checkpoint
 import contests
 import memory
+import online
 import reading
 import sampler
 import torch
@@ -31,6 +32,11 @@ BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterable[Result] | None]] =
     "sampler": lambda args: sampler.run(args.rounds, "cpu"),
     "checkpoint": lambda args: checkpoint.run(min(args.rounds, 5)),
     "reading": lambda args: reading.run(min(args.rounds, 7)),
+    "deltas": lambda args: online.delta_cost(min(args.rounds, 5)),
+    "freshness": lambda args: online.freshness(),
+    "publishing": lambda args: online.training_speed(min(args.rounds, 7)),
+    "latency": lambda args: online.latency(min(args.rounds, 7)),
+    "kills": lambda args: online.kills(args.rounds),
     "gpu": lambda args: sampler.run(args.rounds, "cuda"),
 }
 
