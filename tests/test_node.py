@@ -410,6 +410,7 @@ LOAD, RESTORE = [*SAVE, Phase.LOADING], [Phase.IDLE, Phase.RESTORING]
 WAYS = [
     [*SAVE[:2], Phase.IDLE],
     *([*SAVE[:length], end] for length in (3, 4) for end in (Phase.IDLE, Phase.CLAIMED)),
+    *([*SAVE, Phase.STREAMING, end] for end in (Phase.IDLE, Phase.CLAIMED)),
     *([*LOAD, end] for end in (Phase.CLAIMED, Phase.FAILED)),
     *([*RESTORE, end] for end in (Phase.IDLE, Phase.FAILED)),
 ]

@@ -1,6 +1,6 @@
 """The CUDA module. `csrc/cuda/` holds the contracts."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -36,6 +36,7 @@ class SparseTable(_native.SparseTable):
         probability: float = 1,
         max_rows: int | None = None,
         budget: Budget | None = None,
+        row_dtype: Literal["float32"] = "float32",
     ) -> None: ...
 
 def held_bytes(table: SparseTable, /) -> int: ...

@@ -50,8 +50,8 @@ template <class Table>
 Floats dump(const Table& table) {
   const auto numbers = table.directory.scan(0, table.directory.end());
   Floats rows(numbers.size() * table.width(), NAN);
-  table.dump(numbers, Ids(numbers.size()).data(), std::vector<Usage>(numbers.size()).data(),
-             rows.data());
+  table.dump(numbers, table.width(),
+             {Ids(numbers.size()).data(), std::vector<Usage>(numbers.size()).data(), rows.data()});
   return rows;
 }
 

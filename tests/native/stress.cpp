@@ -35,7 +35,7 @@ void share_tables(const std::vector<uint64_t>& all_ids, int64_t count) {
     std::vector<IdMatrix> lookups;
     for (int64_t t = 0; t < 2 * count; ++t) lookups.push_back({&all_ids[t + round], 2, kIds, 1, 3});
     const BatchIds batch(lookups, std::vector<int64_t>(count, 2), 1);
-    TableParts<RowStore> parts;
+    TableParts<SparseTable<RowStore>> parts;
     for (int64_t t = 0, first = 0; t < count; first += batch.arrays->counts[t++]) {
       CHECK(batch.match(t, lookups[2 * t + 1]) == 2 * t + 1);
       parts.push_back({&tables[t], first, batch.arrays->counts[t], first * kDim});

@@ -14,6 +14,13 @@ FLEETPS_PORTABLE inline uint64_t mix(uint64_t x) {
   return x ^ (x >> 31);
 }
 
+// The inverse of `mix`.
+inline uint64_t unmix(uint64_t x) {
+  x = (x ^ (x >> 31) ^ (x >> 62)) * 0x319642b2d24d8ec3ULL;
+  x = (x ^ (x >> 27) ^ (x >> 54)) * 0x96de1b173f119089ULL;
+  return x ^ (x >> 30) ^ (x >> 60);
+}
+
 // Maps 32 hash bits evenly onto [0, n), without a division.
 inline uint32_t scale_to(uint32_t bits, uint32_t n) { return (uint64_t{bits} * n) >> 32; }
 

@@ -9,6 +9,8 @@
 #include <cstdint>
 #include <memory>
 #include <optional>
+#include <stdexcept>
+#include <utility>
 #include <vector>
 
 #include "cpu/directory.h"
@@ -16,6 +18,7 @@
 #include "initializer.h"
 #include "row_format.h"
 #include "rules.h"
+#include "snapshot.h"
 #include "threads.h"
 
 namespace fleetps {
@@ -34,23 +37,59 @@ struct ShardId {
 struct Record {
   enum Kind : uint32_t { kAbsent, kWaiting, kRow, kRowWithState } kind;
   Usage usage;
+
+  static Record of(const RowHeader& row) {
+    return {row.has_state ? kRowWithState : kRow, {row.last_step, row.updates}};
+  }
+};
+
+// Where a table's rows lie.
+struct Tiers {
+  int64_t ram_bytes, disk_bytes, disk_rows;  // A row that is in both counts as in RAM.
 };
 
 template <class Rows>
 class SparseTable {
  public:
   template <class... More>
+  SparseTable(RowFormat format, Initializer initializer, Admission admission,
+              std::shared_ptr<Budget> budget, More... more)
+      : directory(admission, initializer.seed, std::move(budget)),
+        rows_(format, initializer, more...) {
+    directory.charge_rows(format.bytes());
+  }
+
+  template <class... More>
   SparseTable(int64_t dim, Initializer initializer, Admission admission = {},
               std::shared_ptr<Budget> budget = std::make_shared<Budget>(), More... more)
-      : directory(admission, initializer.seed, std::move(budget)),
-        rows_(RowFormat::without_state(dim), initializer, more...) {
-    directory.charge_rows(format().bytes());
-  }
+      : SparseTable(RowFormat::without_state(dim), initializer, admission, budget, more...) {}
 
   const RowFormat& format() const { return rows_.format(); }
   int64_t dim() const { return format().dim; }
   int64_t width() const { return format().width; }
   Rows& rows() { return rows_; }
+  const Rows& rows() const { return rows_; }
+
+  // `Directory` has the contracts of these. A table with rows on disk has its own of each.
+  int64_t size() const { return directory.size(); }
+  int64_t end() const { return directory.end(); }
+  int64_t bytes() const { return directory.bytes(); }
+  void trim() { directory.trim(); }
+  int64_t erase(const uint64_t* ids, int64_t n) { return directory.erase(ids, n); }
+  int64_t shrink(int part, int64_t max_age, int64_t min_count) {
+    return directory.shrink(part, max_age, min_count);
+  }
+  void set_step(int64_t step) { directory.step = step, directory.note_new_ages(); }
+  Tiers tiers() const { return {bytes(), 0, 0}; }
+
+  // The ids at those positions. With `steps`, only the ones that have changed in so many.
+  std::vector<uint64_t> scan(int64_t first, int64_t last, std::optional<int64_t> steps) const {
+    const auto numbers =
+        steps ? directory.scan_recent(first, last, *steps) : directory.scan(first, last);
+    std::vector<uint64_t> ids(numbers.size());
+    for (size_t i = 0; i < ids.size(); ++i) ids[i] = directory.header(numbers[i]).id;
+    return ids;
+  }
 
   // Makes room for that many floats of state in each row. Throws std::bad_alloc.
   void reserve(int64_t state_floats) {
@@ -100,7 +139,7 @@ class SparseTable {
     const Placed placed = place(ids, n, true);
     rows_.start(placed, ids);
     const std::vector<uint8_t> is_first = directory.touch(placed.numbers);
-    const int64_t at = update(settings, placed.numbers, is_first.data(), gradients, threads);
+    const int64_t at = update(settings, placed.numbers, ids, is_first.data(), gradients, threads);
     directory.trim();
     return {at < 0 ? std::nullopt : std::optional(ids[at]), placed.refused};
   }
@@ -115,6 +154,7 @@ class SparseTable {
 
   // Leaves the weights, and has the optimizer start over on every row.
   void reset_state() {
+    if (snapshot_) snapshot_->failure = "its optimizer state was reset";
     const int64_t floats = width() - dim(), piece = std::max<int64_t>(1, (1 << 18) / width());
     const std::vector<float> zeros(piece * floats);
     for (int64_t first = 0; floats > 0 && first < directory.end(); first += piece) {
@@ -123,13 +163,64 @@ class SparseTable {
     directory.restart();
   }
 
-  // All that there is to the rows of those numbers, for a checkpoint.
-  void dump(const std::vector<uint32_t>& numbers, uint64_t* ids, Usage* usage, float* out) const {
+  // The first `count` floats of the rows of those numbers, and the rest that a checkpoint has.
+  void dump(const std::vector<uint32_t>& numbers, int64_t count, RowsOut out) const {
     for (size_t i = 0; i < numbers.size(); ++i) {
       const RowHeader& header = directory.header(numbers[i]);
-      ids[i] = header.id, usage[i] = {header.last_step, header.updates};
+      out.ids[i] = header.id, out.usage[i] = {header.last_step, header.updates};
     }
-    rows_.read(numbers, 0, width(), out);
+    rows_.read(numbers, 0, count, out.values);
+  }
+
+  // Until `end_snapshot`, `take_rows` and the waiting list's `take_part` give the table as it is
+  // now. It costs a bit for each row, and the copies. Only `reset_state` spoils it.
+  void begin_snapshot() {
+    end_snapshot();
+    snapshot_ = std::make_unique<Snapshot>(width(), directory.step, directory.end());
+    directory.lists_released = true;
+    directory.waiting().begin_snapshot();
+  }
+
+  void end_snapshot() {
+    snapshot_.reset();
+    directory.lists_released = false, directory.released = std::vector<uint32_t>();
+    directory.waiting().end_snapshot();
+  }
+
+  Snapshot* snapshot() const { return snapshot_.get(); }
+
+  // Hands out up to `most` rows of the snapshot that have not been handed out, and returns how
+  // many. That is under `most` only at the end.
+  int64_t take_rows(int64_t most, RowsOut out) {
+    keep_released();
+    Snapshot& snapshot = *snapshot_;
+    if (snapshot.failure) throw std::runtime_error(snapshot.failure);
+    const int64_t kept = snapshot.take_kept(most, out);
+    const int64_t last = std::min<int64_t>(snapshot.is_taken.size(), directory.end());
+    std::vector<uint32_t> numbers;
+    for (; kept + std::ptrdiff_t(numbers.size()) < most && snapshot.next < last; ++snapshot.next) {
+      if (snapshot.claim(snapshot.next) && directory.header(snapshot.next).live) {
+        numbers.push_back(snapshot.next);
+      }
+    }
+    dump(numbers, snapshot.width, out.from(kept, snapshot.width));
+    return kept + numbers.size();
+  }
+
+  // Copies the freed rows that a snapshot still wants. Call it before their memory is used again.
+  void keep_released() {
+    if (snapshot_) keep(std::exchange(directory.released, {}));
+  }
+
+  // Finds or makes the rows of ids that are about to change.
+  Placed place(const uint64_t* ids, int64_t n, bool is_push) {
+    keep_released();
+    Placed placed = directory.place(ids, n, is_push, [this] { return rows_.grow(); });
+    if (snapshot_) {
+      for (const int64_t i : placed.created) snapshot_->claim(placed.numbers[i]);
+      keep(placed.numbers);
+    }
+    return placed;
   }
 
   // Takes in those dumped rows, of `count` floats, that belong to `shard`. Set the step first,
@@ -157,8 +248,16 @@ class SparseTable {
     return placed.refused;
   }
 
-  // Gives each id's record, and returns the numbers of those that have rows.
-  std::vector<uint32_t> read_records(const uint64_t* ids, int64_t n, Record* records) const {
+  // Has those dumped ids that belong to `shard` wait again. Returns how many found no room.
+  int64_t load_waiting(const uint64_t* ids, int64_t n, const Usage* usage, ShardId shard) {
+    for (int64_t i = 0; i < n; ++i) {
+      if (shard.has(ids[i]) && !directory.resume_waiting(ids[i], usage[i])) return n - i;
+    }
+    return 0;
+  }
+
+  // Gives each id's record, and `width()` floats for each that has a row. Returns how many have.
+  int64_t read_records(const uint64_t* ids, int64_t n, Record* records, float* values) const {
     const std::vector<uint32_t> found = directory.find(ids, n);
     std::vector<uint32_t> numbers;
     for (int64_t i = 0; i < n; ++i) {
@@ -167,12 +266,11 @@ class SparseTable {
         records[i] = usage.count ? Record{Record::kWaiting, usage} : Record{Record::kAbsent, {}};
         continue;
       }
-      const RowHeader& row = directory.header(found[i]);
-      const Record::Kind kind = row.has_state ? Record::kRowWithState : Record::kRow;
-      records[i] = {kind, {row.last_step, row.updates}};
+      records[i] = Record::of(directory.header(found[i]));
       numbers.push_back(found[i]);
     }
-    return numbers;
+    rows_.read(numbers, 0, width(), values);
+    return numbers.size();
   }
 
   // Makes the ids exactly what they were in the table that gave the records, and evicts nothing.
@@ -208,25 +306,37 @@ class SparseTable {
 
   // Each thread takes some of the row numbers, so a row that occurs twice still has one owner.
   int64_t update(const Settings& settings, const std::vector<uint32_t>& numbers,
-                 const uint8_t* is_first, const float* gradients, const Threads& threads) {
+                 const uint64_t* ids, const uint8_t* is_first, const float* gradients,
+                 const Threads& threads) {
+    const int64_t step = directory.step;
     const int64_t floats = numbers.size() * dim(), count = threads.count_for(floats);
-    if (count == 1) return rows_.update(settings, directory.step, numbers, is_first, gradients);
+    if (count == 1) return rows_.update(settings, step, numbers, ids, is_first, gradients);
     std::vector<int64_t> overflowed(count);
     threads.run(count, floats, [&](int64_t thread) {
       std::vector<uint32_t> own(numbers);
       for (uint32_t& number : own) {
         if (static_cast<int64_t>(shard_of(number / 16, count)) != thread) number = kNoRow;
       }
-      overflowed[thread] = rows_.update(settings, directory.step, own, is_first, gradients);
+      overflowed[thread] = rows_.update(settings, step, own, ids, is_first, gradients);
     });
     return *std::max_element(overflowed.begin(), overflowed.end());
   }
 
-  Placed place(const uint64_t* ids, int64_t n, bool is_push) {
-    return directory.place(ids, n, is_push, [this] { return rows_.grow(); });
+  // If memory runs out, the save fails and training goes on.
+  void keep(const std::vector<uint32_t>& numbers) {
+    try {
+      std::vector<uint32_t> wanted;
+      for (const uint32_t number : numbers) {
+        if (snapshot_->claim(number)) wanted.push_back(number);
+      }
+      if (!wanted.empty()) dump(wanted, snapshot_->width, snapshot_->keep(wanted.size()));
+    } catch (const std::bad_alloc&) {
+      snapshot_->failure = "there was no memory for the rows that changed meanwhile";
+    }
   }
 
   Rows rows_;
+  std::unique_ptr<Snapshot> snapshot_;
 };
 
 }  // namespace fleetps

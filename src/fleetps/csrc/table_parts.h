@@ -14,30 +14,30 @@
 namespace fleetps {
 
 // One table's stretch of a message's ids, and of its floats.
-template <class Rows>
+template <class Table>
 struct TablePart {
-  SparseTable<Rows>* table;
+  Table* table;
   int64_t first_id, ids, first_float;
 
   int64_t floats() const { return ids * table->dim(); }
 };
 
 // No table may occur twice.
-template <class Rows>
-using TableParts = std::vector<TablePart<Rows>>;
+template <class Table>
+using TableParts = std::vector<TablePart<Table>>;
 
-template <class Rows>
-int64_t count_floats(const TableParts<Rows>& parts) {
+template <class Table>
+int64_t count_floats(const TableParts<Table>& parts) {
   return parts.empty() ? 0 : parts.back().first_float + parts.back().floats();
 }
 
-template <class Rows>
-void read_parts(const TableParts<Rows>& parts, const uint64_t* ids, int column,
+template <class Table>
+void read_parts(const TableParts<Table>& parts, const uint64_t* ids, int column,
                 bool unknown_as_zeros, float* out, const Threads& threads) {
   const int64_t floats = count_floats(parts);
   const int64_t share = floats / threads.count_for(floats) + 1;
-  TableParts<Rows> pieces;  // A read changes nothing, so threads may share a table.
-  for (const TablePart<Rows>& part : parts) {
+  TableParts<Table> pieces;  // A read changes nothing, so threads may share a table.
+  for (const TablePart<Table>& part : parts) {
     const int64_t dim = part.table->dim(), size = share / dim + 1;
     for (int64_t at = 0; at < part.ids; at += size) {
       pieces.push_back({part.table, part.first_id + at, std::min(size, part.ids - at),
@@ -51,8 +51,8 @@ void read_parts(const TableParts<Rows>& parts, const uint64_t* ids, int column,
 }
 
 // Returns what became of each part, or nothing for one whose optimizer state did not fit.
-template <class Rows>
-std::vector<std::optional<Pushed>> push_parts(const TableParts<Rows>& parts,
+template <class Table>
+std::vector<std::optional<Pushed>> push_parts(const TableParts<Table>& parts,
                                               const Settings& settings, const uint64_t* ids,
                                               const float* gradients, const Threads& threads) {
   std::vector<std::optional<Pushed>> outcomes(parts.size());
@@ -68,7 +68,7 @@ std::vector<std::optional<Pushed>> push_parts(const TableParts<Rows>& parts,
   int64_t growth = 0;
   bool is_even = count > 1;
   for (size_t i = 0; is_even && i < parts.size(); ++i) {
-    const SparseTable<Rows>& table = *parts[i].table;
+    const Table& table = *parts[i].table;
     growth += table.most_growth(settings, parts[i].ids);
     is_even = growth <= table.directory.room() && parts[i].floats() <= floats / 2;
   }

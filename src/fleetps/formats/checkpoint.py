@@ -3,6 +3,7 @@
 The format calls a shard a "server", and counts loads as the "era".
 """
 
+import json
 import zlib
 from typing import Annotated, Any, Literal
 
@@ -29,6 +30,7 @@ PieceKind = Literal["dense", "rows", "waiting", "worker"]
 
 FLOAT_BYTES = 4  # A checkpoint holds float32, however a server keeps its rows.
 ID_BYTES = 16  # An id, with the step of its last update and its count of updates.
+_DTYPE_NAMES = {"int64": "I64", "uint32": "U32", "float32": "F32"}
 
 
 class PieceFile(folder.File, kw_only=True):
@@ -120,10 +122,23 @@ def piece_file(
 
 
 def write_piece(data: Location, file: PieceFile, content: Tensors | memoryview) -> PieceFile:
-    encoded = safetensors.numpy.save(content) if isinstance(content, dict) else content
+    encoded = _encode(content) if isinstance(content, dict) else content
     write_durably(data / file.name, encoded)
     file.bytes, file.crc32 = len(encoded), zlib.crc32(encoded)
     return file
+
+
+def _encode(tensors: Tensors) -> memoryview:
+    """Gives a safetensors file. That library's own call holds the GIL, and stalls the server."""
+    header, at = {}, 0
+    for name, tensor in tensors.items():
+        span = [at, at := at + tensor.nbytes]
+        kind = _DTYPE_NAMES[tensor.dtype.name]
+        header[name] = {"dtype": kind, "shape": tensor.shape, "data_offsets": span}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    head = np.frombuffer(len(text).to_bytes(8, "little") + text, np.uint8)
+    return np.concatenate([head, *(t.reshape(-1).view(np.uint8) for t in tensors.values())]).data
 
 
 def read_piece(data: Location, file: PieceFile, dim: int) -> Tensors:

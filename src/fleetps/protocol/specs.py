@@ -23,6 +23,8 @@ Floats: TypeAlias = np.ndarray[Any, np.dtype[np.float32]]
 Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 Numbers: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
+RowDtype: TypeAlias = Literal["float32", "bfloat16", "float16"]
+
 # A member of `_native.Rule`, and a parameter group's hyper-parameters under torch's names.
 RuleSettings = tuple[str, dict[str, bool | float]]
 
@@ -39,6 +41,7 @@ class TableSpec(Struct, frozen=True):
     probability: Amount | None = None
     max_rows: Count | None = None
     rule: str | None = None
+    row_dtype: RowDtype = "float32"  # Of the weights on a server. Checkpoints hold float32.
 
 
 class ParameterSpec(Struct, frozen=True):

@@ -5,7 +5,7 @@ import numbers
 import operator
 import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import torch
 from msgspec.structs import asdict
@@ -17,12 +17,13 @@ from fleetps.embedding.table import Table
 from fleetps.entries import CountFilterEntry, Entry, ProbabilityEntry
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
-from fleetps.protocol.specs import TableSpec
+from fleetps.protocol.specs import RowDtype, TableSpec
 from fleetps.training.pulls import Access, Reads
 from fleetps.training.remote_rows import RemoteRows
 
 _MAX_NAME_LENGTH = 256
-_MAX_INIT_SCALE = 1e30
+_MAX_INIT_SCALE, _MAX_FLOAT16_INIT_SCALE = 1e30, 8000
+_ROW_DTYPES = get_args(RowDtype)
 
 
 class NamedTable(Table):
@@ -40,6 +41,7 @@ def make_spec(
     seed: int = 0,
     entry: Entry | None = None,
     max_rows: int | None = None,
+    row_dtype: Any = "float32",
 ) -> TableSpec:
     if not isinstance(name, str) or not 0 < len(name) <= _MAX_NAME_LENGTH:
         raise ConfigurationError(
@@ -52,6 +54,13 @@ def make_spec(
         ("initializer", initializer, initializer in ("uniform", "normal"), "'uniform' or 'normal'"),
         ("init_scale", init_scale, 0 <= init_scale <= _MAX_INIT_SCALE, "a finite number from 0"),
         ("seed", seed, 0 <= seed < 2**64, "from 0 to 2**64 - 1"),
+        ("row_dtype", row_dtype, row_dtype in _ROW_DTYPES, "'float32', 'bfloat16' or 'float16'"),
+        (
+            "init_scale",
+            init_scale,
+            row_dtype != "float16" or init_scale <= _MAX_FLOAT16_INIT_SCALE,
+            f"at most {_MAX_FLOAT16_INIT_SCALE:,}, so that float16 holds every initial value",
+        ),
     ):
         if not is_valid:
             raise ConfigurationError(f"table {name!r} has {field}={value!r}. Make it {expected}.")
@@ -74,6 +83,7 @@ def make_spec(
         int(entry.count_filter) if isinstance(entry, CountFilterEntry) else None,
         float(entry.probability) if isinstance(entry, ProbabilityEntry) else None,
         None if max_rows is None else int(max_rows),
+        row_dtype=row_dtype,
     )
 
 

@@ -99,7 +99,7 @@ void bind_tables(py::module_& m) {
       .def_readwrite("limit", &Budget::limit)
       .def_property_readonly("used", [](const Budget& budget) { return budget.used.load(); });
   py::class_<Threads>(m, "Threads").def(py::init(&start_threads));
-  bind_sparse_table<RowStore>(m);
+  bind_sparse_table<SparseTable<RowStore>>(m, "SparseTable");
   // No conversion of what is updated in place: the update would go to a copy.
   m.def("push_dense", &push_dense, "settings"_a, "columns"_a.noconvert(), "bounds"_a,
         "steps"_a.noconvert(), "active"_a, "gradients"_a, "ahead"_a.noconvert() = py::none(),

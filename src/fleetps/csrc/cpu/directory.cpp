@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <new>
+#include <utility>
 
 #include "cpu/dispatch.h"
 
@@ -49,7 +50,7 @@ Placed Directory::place(const uint64_t* ids, int64_t n, bool is_push, const Grow
       if (counts) waiting_.prefetch(ids[i + kAhead]);
     }
     if ((placed.numbers[i] = index_.find(ids[i]) - 1) != kNoRow) continue;
-    if (is_full && free_.empty()) {
+    if (is_full && (free_.empty() || allowance <= 0)) {
       refuse(ids[i], placed);
       continue;
     }
@@ -91,6 +92,7 @@ void Directory::make_waiting_room() {
     for (const uint64_t id : waiting_.evict(step)) note_removed(id);
   }
   if (waiting_.size() == most_waiting_) {
+    if (allowance <= 0) throw std::bad_alloc();
     charge(kIndexBytes);
     ++most_waiting_;
   }
@@ -98,7 +100,7 @@ void Directory::make_waiting_room() {
 
 // An index never gets smaller, so the memory comes back only with a new one.
 void Directory::compact_waiting() {
-  if (waiting_.size() >= most_waiting_ / 4 * 3) return;
+  if (waiting_.size() >= most_waiting_ / 4 * 3 || waiting_.has_snapshot()) return;
   WaitingList smaller(admission_.pushes);
   for (int part = 0; part < kParts; ++part) {
     for (const auto& [id, usage] : waiting_.entries(part, step)) {
@@ -122,6 +124,7 @@ bool Directory::resume_waiting(uint64_t id, Usage usage) {
 }
 
 uint32_t Directory::allocate(uint64_t id, const Grow& grow) {
+  if (allowance <= 0) throw std::bad_alloc();
   uint32_t number;
   if (free_.empty()) {
     if (end_ == kNoRow || bytes_a_row_ > room()) throw std::bad_alloc();
@@ -129,12 +132,14 @@ uint32_t Directory::allocate(uint64_t id, const Grow& grow) {
     if (static_cast<size_t>(end_ >> kChunkBits) == headers_.size()) {
       headers_.emplace_back(sizeof(RowHeader) << kChunkBits, headers_.empty());
     }
-    charge(bytes_a_row_);
+    charge(bytes_a_row_ - (spare_entries_ > 0 ? kIndexBytes : 0));
+    spare_entries_ -= spare_entries_ > 0;
     number = end_++;
   } else {
     number = free_.back();
     free_.pop_back();
   }
+  --allowance;
   header(number) = {id, static_cast<uint32_t>(step), 1, 0, 0};
   return number;
 }
@@ -171,16 +176,46 @@ void Directory::mark_written(const std::vector<uint32_t>& numbers) {
   std::inplace_merge(candidates_.begin(), candidates_.begin() + before, candidates_.end(), order);
 }
 
+void Directory::reserve_release() {
+  for (std::vector<uint32_t>* list : {&free_, &released}) {
+    if (list->size() == list->capacity()) list->reserve(2 * list->size() + 1);
+  }
+}
+
 void Directory::release(uint32_t number) {
+  if (lists_released) released.push_back(number);
   free_.push_back(number);
   index_.erase(header(number).id);
   header(number).live = 0;
 }
 
+void Directory::truncate(int64_t end) {
+  free_.erase(std::remove_if(free_.begin(), free_.end(), [=](int64_t n) { return n >= end; }),
+              free_.end());
+  if (free_.capacity() > 4 * free_.size()) free_.shrink_to_fit();
+  headers_.resize((end + (1 << kChunkBits) - 1) >> kChunkBits);
+  if (const int64_t used = end & ((1 << kChunkBits) - 1)) {
+    Pages::release(&header(end), ((1 << kChunkBits) - used) * sizeof(RowHeader));
+  }
+  charge((end - end_) * (bytes_a_row_ - kIndexBytes));
+  spare_entries_ += end_ - end;
+  end_ = end;
+  candidates_.clear();
+  if (spare_entries_ <= end_ / 2) return;
+  Index smaller;
+  for (uint32_t number = 0; number < end_; ++number) {
+    if (number + kAhead < end_) smaller.prefetch(header(number + kAhead).id);
+    if (!header(number).live) continue;
+    smaller.assign(header(number).id, [=](uint32_t) { return number + 1; });
+  }
+  index_ = std::move(smaller);
+  charge(-std::exchange(spare_entries_, 0) * kIndexBytes);
+}
+
 // A row that was updated after it became a candidate is newer than all the others, so skipping it
 // keeps the order exact, and pushes keep no list.
 void Directory::trim() {
-  while (size() > admission_.max_rows) {
+  while (trims && size() > admission_.max_rows) {
     if (candidates_.empty()) find_candidates();
     const int64_t left = candidates_.size();
     if (left > 2 * kAhead) prefetch_line(&header(candidates_[left - 1 - 2 * kAhead].number));

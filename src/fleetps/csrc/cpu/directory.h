@@ -78,6 +78,9 @@ class Directory {
   int64_t room() const { return budget_->limit - budget_->used; }
   const Admission& admission() const { return admission_; }
   const WaitingList& waiting() const { return waiting_; }
+  WaitingList& waiting() { return waiting_; }
+  int64_t row_bytes() const { return bytes_a_row_; }  // With its header and its share of the index.
+  void prefetch(uint64_t id) const { index_.prefetch(id); }
 
   RowHeader& header(uint32_t number) const {
     return headers_[number >> kChunkBits].as<RowHeader>()[number & ((1 << kChunkBits) - 1)];
@@ -113,6 +116,13 @@ class Directory {
   // Forgets the ids, whether they have rows or wait. Returns how many had rows.
   int64_t erase(const uint64_t* ids, int64_t n);
 
+  // Frees a row's number, and tells no journal. It cannot throw right after `reserve_release`.
+  void reserve_release();
+  void release(uint32_t number);
+
+  // Gives back the memory of the numbers from `end` on, which must all be free.
+  void truncate(int64_t end);
+
   // In one of kParts parts, drops the rows and waiting ids that were last pushed over `max_age`
   // steps ago, or fewer than `min_count` times. Returns how many rows.
   int64_t shrink(int part, int64_t max_age, int64_t min_count);
@@ -130,9 +140,23 @@ class Directory {
   // Call this after setting the step or a row's `last_step` from outside.
   void note_new_ages() { candidates_.clear(); }
 
+  uint32_t age(uint32_t last_step) const { return static_cast<uint32_t>(step) - last_step; }
+
+  void note_removed(uint64_t id) {
+    if (journal.is_on) journal.removed.push_back(id);
+  }
+
   Journal journal;
   int64_t step = 0;
   int64_t evicted = 0;  // By `trim`, ever.
+
+  // A snapshot asks for the numbers that are freed, since their rows last until the next `place`.
+  bool lists_released = false;
+  std::vector<uint32_t> released;
+
+  // These two serve a table that has further rows on disk, and so enforces its own bounds.
+  bool trims = true;
+  int64_t allowance = kUnbounded;  // How many more rows `place` may make. At 0, no id may wait.
 
  private:
   struct Candidate {
@@ -142,15 +166,11 @@ class Directory {
 
   static constexpr int kChunkBits = 17;
 
-  uint32_t age(uint32_t last_step) const { return static_cast<uint32_t>(step) - last_step; }
   bool outlasts(const Candidate& a, const Candidate& b) const {
     return std::pair(age(a.last_step), b.id) < std::pair(age(b.last_step), a.id);
   }
   Candidate candidate(uint32_t number) const {
     return {header(number).id, number, header(number).last_step};
-  }
-  void note_removed(uint64_t id) {
-    if (journal.is_on) journal.removed.push_back(id);
   }
   void refuse(uint64_t id, Placed& placed);
   void charge(int64_t bytes);
@@ -158,7 +178,6 @@ class Directory {
   void make_waiting_room();
   void compact_waiting();
   uint32_t allocate(uint64_t id, const Grow& grow);
-  void release(uint32_t number);
   void find_candidates();
 
   Admission admission_;
@@ -170,6 +189,7 @@ class Directory {
   std::vector<uint32_t> free_;
   std::vector<Candidate> candidates_;  // The oldest rows as of some step, the very oldest last.
   int64_t end_ = 0, capacity_ = 0, bytes_a_row_ = 0, bytes_ = 0, most_waiting_ = 0;
+  int64_t spare_entries_ = 0;  // The index keeps the room of truncated rows, until it is rebuilt.
 };
 
 }  // namespace fleetps

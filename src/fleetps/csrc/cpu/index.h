@@ -27,6 +27,8 @@ class Index {
     for (size_t i = 0; i < kSegments; ++i) segments_[i] = make_segment(i, 0);
   }
 
+  static size_t segment_of(uint64_t id) { return mix(id) >> (64 - kSegmentBits); }
+
   void prefetch(uint64_t id) const {
     const Segment& segment = segments_[segment_of(id)];
     const char* home = reinterpret_cast<const char*>(segment.slots + segment.home(id));
@@ -112,8 +114,6 @@ class Index {
     Pages pages;
     size_t segments_gone = 0;
   };
-
-  static size_t segment_of(uint64_t id) { return mix(id) >> (64 - kSegmentBits); }
 
   // Where a segment begins in its block. Before any doubling they have from 4 to 8 slots.
   static size_t start_of(size_t i, uint32_t doublings) {

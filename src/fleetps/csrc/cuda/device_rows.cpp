@@ -45,6 +45,7 @@ float* address(const std::vector<Memory>& chunks, uint32_t rows, int64_t width, 
 
 DeviceRows::DeviceRows(RowFormat format, Initializer initializer, std::shared_ptr<Device> device)
     : format_(format), initializer_(initializer), device_(std::move(device)) {
+  if (format.is_narrow()) throw std::invalid_argument("a GPU holds only float32 rows");
   if (!device_) throw std::invalid_argument("the rows need a device");
   chunk_rows_ = chunk_rows(format_);
 }
@@ -170,7 +171,7 @@ void DeviceRows::write(const Numbers& numbers, int64_t offset, int64_t count, co
 }
 
 int64_t DeviceRows::update(const Settings& settings, int64_t step, const Numbers& numbers,
-                           const uint8_t* is_first, const float* gradients) {
+                           const uint64_t*, const uint8_t* is_first, const float* gradients) {
   Device& device = *device_;
   int64_t overflowed = -1;
   in_pieces(numbers, format_.dim, [&](int64_t first, RowList list) {

@@ -40,7 +40,7 @@ class DeviceRows {
   void read(const Numbers& numbers, int64_t offset, int64_t count, float* out) const;
   void write(const Numbers& numbers, int64_t offset, int64_t count, const float* values);
   int64_t update(const Settings& settings, int64_t step, const Numbers& numbers,
-                 const uint8_t* is_first, const float* gradients);
+                 const uint64_t* ids, const uint8_t* is_first, const float* gradients);
 
  private:
   float* row(uint32_t number) const;

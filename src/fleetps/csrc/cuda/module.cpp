@@ -112,7 +112,7 @@ void bind_tables(py::module_& m) {
         return std::make_shared<Device>(index);
       }))
       .def("free_bytes", &Device::free_bytes);
-  bind_sparse_table<DeviceRows, std::shared_ptr<Device>>(m, "device"_a);
+  bind_sparse_table<Table, std::shared_ptr<Device>>(m, "SparseTable", "device"_a);
   m.def("held_bytes", [](Table& table) { return table.rows().bytes(); });
   def(m, "reserve_rows", [](const std::vector<std::pair<Table*, uint32_t>>& tables,
                             const std::vector<Table*>& replaced) {

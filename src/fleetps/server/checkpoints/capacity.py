@@ -11,6 +11,7 @@ from fleetps.formats.checkpoint import Checkpoint
 from fleetps.protocol.specs import TableSpec
 from fleetps.storage.dense import DenseTable, dense_bytes
 from fleetps.storage.shard import Shard
+from fleetps.storage.spill import Spill
 from fleetps.util.locations import Location
 from fleetps.util.text import name_bytes
 
@@ -46,14 +47,33 @@ class LoadCapacity:
         rows = sum(map(self._rows_bytes, self.sparse))
         new_dense = self._new_dense().values()
         dense = sum(dense_bytes(floats, columns) // shards for floats, columns in new_dense)
+        if memory.spill:
+            return self._check_spill(memory.spill, dense) and old <= _MAX_DOUBLED * rows
         if (needed := memory.nbytes - old + rows + dense) > memory.max_bytes:
             raise CheckpointError(
                 f"{self.root} needs about {name_bytes(needed)} on server {memory.server}, "
                 f"whose limit is {name_bytes(memory.max_bytes)}. Load it on more servers, or "
-                "raise --max-memory (FLEETPS_MAX_MEMORY)."
+                f"{memory.advice}."
             )
         spare = 0.1 * rows + 4 * largest_file_bytes
         return old <= _MAX_DOUBLED * rows and memory.nbytes + rows + spare < memory.max_bytes
+
+    def _check_spill(self, spill: Spill, dense: int) -> bool:
+        """Raises as `check_limit` does. Returns whether the new rows fit beside the old ones."""
+        memory, count, nbytes, in_ram = self.shard.memory, 0, 0, dense
+        for incoming in self.sparse:
+            saved, table = self.saved.sparse[incoming.source], incoming.table
+            of_rows = table.bytes_for(saved.rows // self._sharers, 0)
+            count, nbytes = count + int(of_rows) // table.row_bytes, nbytes + int(of_rows)
+            in_ram += int(table.bytes_for(0, saved.waiting // self._sharers))
+        if not spill.has_room(count, nbytes, in_ram, self._replaced()):
+            raise CheckpointError(
+                f"{self.root} needs about {name_bytes(nbytes + in_ram)} on server {memory.server}, "
+                f"whose limit is {name_bytes(memory.max_bytes)} of memory, and "
+                f"{name_bytes(spill.max_bytes)} in {spill.folder} or what that disk has free. Load "
+                f"it on more servers, or {memory.advice}."
+            )
+        return spill.has_room(count + count // 10, nbytes + nbytes // 10, in_ram + in_ram // 10)
 
     def reserve_gpu(self, beside_old_rows: bool) -> bool:
         """Takes all that the new tables need of the GPU, or raises. No table in use changes.

@@ -164,7 +164,7 @@ class Loader:
     def _no_room(self, key: str) -> CheckpointError:
         return CheckpointError(
             f"{key} of {self.root} does not fit on server {self._shard.memory.server}. Load it on "
-            "more servers, free memory there, or raise --max-memory (FLEETPS_MAX_MEMORY)."
+            f"more servers, free memory there, or {self._shard.memory.advice}."
         )
 
     def _needs(self, file: PieceFile) -> bool:
@@ -189,11 +189,21 @@ class Loader:
         def take(piece: tuple[PieceFile, Tensors]) -> None:
             file, tensors = piece
             progress.done_bytes += file.bytes
+            if file.kind == "rows":
+                self._require_held(file, tensors)
             if file.kind in kinds:
                 (self._take_dense if file.kind == "dense" else self._take_sparse)(file, tensors)
 
         progress.done_bytes, progress.total_bytes = 0, sum(file.bytes for file in listed)
         yield from tasks.each(files, (functools.partial(read, file) for file in listed), take)
+
+    def _require_held(self, file: PieceFile, tensors: Tensors) -> None:
+        incoming = self._incoming[file.table]
+        if not incoming.table.can_hold(tensors["values"]):
+            raise CheckpointError(
+                f"{self.root} has a weight that is too large for {incoming.key}, whose row_dtype "
+                f"is {incoming.spec.row_dtype}. Nothing was loaded. Use a row_dtype that holds it."
+            )
 
     def _take_dense(self, file: PieceFile, tensors: Tensors) -> None:
         for stretch in self._stretches[file.table]:

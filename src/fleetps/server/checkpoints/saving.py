@@ -2,26 +2,18 @@
 
 import functools
 import time
-from collections.abc import Iterator
+from collections.abc import Callable
 from concurrent.futures import Executor
 
-import numpy as np
-
-from fleetps import _native
 from fleetps.coordinator.registry import ModelRegistry
 from fleetps.errors import CheckpointError
 from fleetps.formats import checkpoint, folder
-from fleetps.formats.checkpoint import FLOAT_BYTES, ID_BYTES, Checkpoint, PieceFile, Tensors
+from fleetps.formats.checkpoint import Checkpoint, PieceFile
 from fleetps.protocol.messages import WorkerState
 from fleetps.server.checkpoints import tasks
+from fleetps.server.checkpoints.snapshot import ShardSnapshot
 from fleetps.storage.shard import Shard
 from fleetps.util.locations import Location, is_shared, sync
-
-# About nine pieces are in memory at once, counting their copies. That is 4% of a large shard.
-_PIECES_A_SHARD = 256
-_MIN_PIECE_BYTES, _MAX_PIECE_BYTES = 1 << 20, 16 << 20
-
-_Piece = tuple[checkpoint.PieceKind, str, int, int, Tensors]  # With its key, start and count.
 
 
 def describe(shard: Shard, registry: ModelRegistry, save_id: str) -> Checkpoint:
@@ -65,28 +57,34 @@ def write_pieces(
     root: Location,
     files: Executor,
     progress: tasks.TransferProgress,
+    let_writes_go_on: Callable[[Callable[[], bool]], None] | None,
 ) -> tasks.Task[None]:
-    """Writes the tables of `part`, and lists their files in it. The tables must be frozen."""
-    if not (yield from tasks.call(files, is_shared, data := folder.data_folder(root, part.id))):
-        raise CheckpointError(
-            f"server {shard.memory.server} does not see {data}, which server 0 has just made. "
-            "Servers on several machines need a shared folder, at the same path on each."
-        )
-    progress.total_bytes = sum(table.nbytes for table in shard.dense.values()) + sum(
-        len(table) * _row_bytes(table) + table.waiting * ID_BYTES for table in shard.sparse.values()
-    )
-    size = min(max(progress.total_bytes // _PIECES_A_SHARD, _MIN_PIECE_BYTES), _MAX_PIECE_BYTES)
+    """Writes the tables of `part` as they are now, and lists their files in it.
+
+    They must stay frozen, until it calls `let_writes_go_on` with a test of whether writes must
+    wait for the save to catch up.
+    """
+    snapshot, data = ShardSnapshot(shard, part), folder.data_folder(root, part.id)
     entry = functools.partial(checkpoint.piece_file, shard.id.number)
-    writes = (
-        functools.partial(checkpoint.write_piece, data, entry(number, *piece[:4]), piece[4])
-        for number, piece in enumerate(_pieces(shard, part, size))
-    )
+    progress.total_bytes = snapshot.nbytes
 
     def take(file: PieceFile) -> None:
         part.files.append(file)
         progress.done_bytes += file.bytes
 
-    yield from tasks.each(files, writes, take)
+    with snapshot.taken():
+        thaw = let_writes_go_on and functools.partial(let_writes_go_on, snapshot.is_behind)
+        pieces = snapshot.pieces(thaw)
+        if not (yield from tasks.call(files, is_shared, data)):
+            raise CheckpointError(
+                f"server {shard.memory.server} does not see {data}, which server 0 has just made. "
+                "Servers on several machines need a shared folder, at the same path on each."
+            )
+        writes = (
+            functools.partial(checkpoint.write_piece, data, entry(number, *piece[:4]), piece[4])
+            for number, piece in enumerate(pieces)
+        )
+        yield from tasks.each(files, writes, take)
     yield from tasks.call(files, sync, data)
 
 
@@ -105,30 +103,6 @@ def commit(root: Location, parts: list[Checkpoint], worker_state: WorkerState) -
         file = checkpoint.piece_file(0, len(whole.files), "worker", key)
         whole.files.append(checkpoint.write_piece(data, file, content.data))
     checkpoint.CHECKPOINT.commit(root, whole)
-
-
-def _row_bytes(table: _native.SparseTable) -> int:
-    return table.width * FLOAT_BYTES + ID_BYTES
-
-
-def _pieces(shard: Shard, part: Checkpoint, size: int) -> Iterator[_Piece]:
-    for key in part.dense:
-        dense = shard.dense[key]
-        step = size // (FLOAT_BYTES * dense.columns)
-        for start in range(0, dense.size, step):
-            values = dense.dump(start, start + step)
-            yield "dense", key, dense.layout.start + start, values.shape[1], {"values": values}
-    for key in part.sparse:
-        table = shard.sparse[key]
-        step = max(1, size // _row_bytes(table))
-        for first in range(0, table.end, step):
-            ids, usage, values = table.dump(first, first + step)
-            if len(ids):
-                yield "rows", key, 0, len(ids), {"ids": ids, "usage": usage, "values": values}
-        groups = min(-(-ID_BYTES * table.waiting // size), _native.TABLE_PARTS)
-        for group in np.array_split(range(_native.TABLE_PARTS), groups) if groups else ():
-            ids, usage = map(np.concatenate, zip(*map(table.dump_waiting, group), strict=True))
-            yield "waiting", key, 0, len(ids), {"ids": ids, "usage": usage}
 
 
 def _merge(parts: list[Checkpoint]) -> Checkpoint:

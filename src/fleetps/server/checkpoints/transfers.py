@@ -3,7 +3,7 @@
 A save is `ClaimSave`, `Hold`, `Save`, `Commit` and `Release`. A load is `ClaimLoad`, `Check`,
 `Hold`, `Load` and `Release`. The claims and the commit go to the coordinator alone, which lets one
 transfer go on at a time. The worker repeats `Hold` until all shards stand at one point of the job,
-which is called the cut.
+which is called the cut. `Save` takes a snapshot there, and lets writes go on while it is written.
 """
 
 from collections.abc import Callable
@@ -73,8 +73,11 @@ class Transfers:
         self.progress.begin("a save or a load")
         self.fence.enter(Phase.IDLE)
 
-    def write_shard(self, root: Location, save_id: str) -> Task[Checkpoint]:
-        """Freezes the tables and writes them. Returns the shard's part of the manifest."""
+    def write_shard(self, root: Location, save_id: str, streams: bool = False) -> Task[Checkpoint]:
+        """Writes the tables as they are now. Returns the shard's part of the manifest.
+
+        If it `streams` a snapshot of them, writes go on meanwhile. Otherwise they stay frozen.
+        """
         self.fence.enter(Phase.FROZEN)
         self.progress.begin(f"the save to {root}")
         part = saving.describe(self.shard, self.registry, save_id)
@@ -86,7 +89,8 @@ class Transfers:
             member = self._membership.find(session.process)
             runs = member is not None and member.state in (State.RUNNING, State.LOST)
             part.workers.append(checkpoint.SavedWorker(worker, session.process[1].hex(), seq, runs))
-        yield from saving.write_pieces(self.shard, part, root, self.files, self.progress)
+        thaw = self.fence.stream if streams else None
+        yield from saving.write_pieces(self.shard, part, root, self.files, self.progress, thaw)
         return part
 
     def install(self, loader: Loader) -> Task[None]:
@@ -181,7 +185,8 @@ class Transfers:
     def _save(self, save: m.Save, process: m.Process) -> Task[m.Reply]:
         self._require(process, self.fence.phase is Phase.HOLDING)
         try:
-            part = yield from self.write_shard(folders.resolve(self.options, save.folder), save.id)
+            root = folders.resolve(self.options, save.folder)
+            part = yield from self.write_shard(root, save.id, streams=True)
         finally:
             self.fence.enter(Phase.CLAIMED)
         return m.Saved(msgspec.msgpack.encode(part))
@@ -213,8 +218,8 @@ class Transfers:
         """Ends the transfer, whatever became of it."""
         if self.fence.owner != process:
             return m.Reply()
-        if release.has_loaded and self._loader:
-            load = checkpoint.SavedLoad(self._membership.run, self._loader.saved.id)
+        if release.has_loaded:
+            load = checkpoint.SavedLoad(self._membership.run, self.shard.counts.loaded)
             self.history.complete(load, process)
             if release.worker_state is not None:  # It is in the terms of the model that loaded it.
                 self.registry.worker_state = release.worker_state
