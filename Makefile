@@ -12,7 +12,8 @@ export FLEETPS_CUDA := $(shell \
 	$(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2>/dev/null || echo 0)
 endif
 
-.PHONY: run test test-gpu test-matrix test-install test-models test-cluster lint bench wheel clean
+.PHONY: run test test-gpu test-matrix test-install test-models test-cluster soak simulate \
+	lint bench wheel clean
 
 run: $(VENV)/.examples
 	$(COMPILE)
@@ -43,6 +44,14 @@ test-cluster:
 	$(MAKE) $(VENV)/cluster/.cluster VENV=$(VENV)/cluster
 	$(VENV)/cluster/bin/python setup.py --quiet build_ext --inplace
 	.ci/cluster $(VENV)/cluster $(ARGS)
+
+soak: $(VENV)/.test
+	$(COMPILE)
+	$(BIN)/pytest --capture=no tests/soak.py $(ARGS)
+
+simulate: $(VENV)/.test
+	$(COMPILE)
+	cd tests && $(abspath $(BIN))/python -m simulator.many_seeds $(or $(ARGS),1000 1001000)
 
 lint: $(VENV)/.test
 	$(BIN)/ruff check .

@@ -1,4 +1,7 @@
-"""The MMoE example on standalone servers: calm, and with a worker and a server killed midway."""
+"""The MMoE example on standalone servers: calm, and with a worker and a server killed midway.
+
+With --replicas the servers keep two copies, only a server is killed, and nobody restarts it.
+"""
 
 import argparse
 import contextlib
@@ -10,6 +13,9 @@ import tempfile
 import time
 from pathlib import Path
 
+from arena import Team
+from failover import start_etcd
+
 from fleetps.cli import status
 from fleetps.transport.endpoint import Endpoint
 
@@ -19,10 +25,14 @@ Process = subprocess.Popen[str]
 
 
 class Job(contextlib.ExitStack):
-    def __init__(self, arguments: list[str]) -> None:
+    def __init__(self, arguments: list[str], has_replicas: bool = False) -> None:
         super().__init__()
         self._arguments, self._folder = arguments, self.enter_context(tempfile.TemporaryDirectory())
         self._log = Path(self._folder, "workers.log")
+        self._cluster: dict[str, str] = {}
+        if has_replicas:
+            url = start_etcd(self.enter_context(contextlib.closing(Team("etcd", 0))))
+            self._cluster = {"FLEETPS_CLUSTER": url, "FLEETPS_REPLICAS": "2"}
         self.endpoints = ["127.0.0.1:0"] * SERVERS
         self.servers = [self.serve(index) for index in range(SERVERS)]
         self.workers = [self.work(rank) for rank in range(WORKERS)]
@@ -36,18 +46,25 @@ class Job(contextlib.ExitStack):
             "--save-every",
             "2",
         )
-        server = self._start("-m", "fleetps", "serve", *flags)
+        server = self._start("-m", "fleetps", "serve", *flags, **self._cluster)
         self.endpoints[index] = server.stdout.readline().split()[-1]
         return server
 
     def work(self, rank: int) -> Process:
         place = {"RANK": str(rank), "WORLD_SIZE": str(WORKERS), "OMP_NUM_THREADS": "1"}
-        return self._start(
-            str(TRAIN), *self._arguments, FLEETPS_ENDPOINTS=",".join(self.endpoints), **place
-        )
+        servers = self._cluster or {"FLEETPS_ENDPOINTS": ",".join(self.endpoints)}
+        return self._start(str(TRAIN), *self._arguments, **servers, **place)
 
     def updates(self) -> int:
         return status.ask([Endpoint.parse(self.endpoints[0], "the server")], 30)[0]["updates"]
+
+    def train_until(self, updates: float) -> None:
+        while self.updates() < updates and self.workers[0].poll() is None:
+            time.sleep(0.05)
+
+    def count_updates_by_shard(self) -> list[int]:
+        (server,) = status.ask([Endpoint.parse(self.endpoints[0], "the server")], 30)
+        return [shard["updates"] for shard in server["shards"] if shard["role"] == "primary"]
 
     def finish(self) -> tuple[float, list[int]]:
         """The test AUC, and the lost updates that workers logged."""
@@ -75,8 +92,7 @@ def compare(arguments: list[str]) -> str:
     with Job(arguments) as job:
         calm, updates = job.finish()[0], job.updates()
     with Job(arguments) as job:
-        while job.updates() < updates / 2 and job.workers[0].poll() is None:
-            time.sleep(0.05)
+        job.train_until(updates / 2)
         for victim in (job.workers[2], job.servers[1]):
             victim.kill()
             victim.wait()
@@ -87,10 +103,24 @@ def compare(arguments: list[str]) -> str:
     return f"calm {calm:.4f}, with faults {shaken:.4f}; {max(lost)} of {updates} updates were lost"
 
 
+def compare_with_replicas(arguments: list[str]) -> str:
+    with Job(arguments, has_replicas=True) as job:
+        calm, updates = job.finish()[0], job.updates()
+    with Job(arguments, has_replicas=True) as job:
+        job.train_until(updates / 2)
+        job.servers[1].kill()
+        shaken, found = job.finish()[0], job.count_updates_by_shard()
+    return (
+        f"calm {calm:.4f}, with a kill {shaken:.4f}; of {updates} updates the shards have {found}"
+    )
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", help="the folder of KuaiRand's files")
     parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--replicas", action="store_true")
     args = parser.parse_args()
     for seed in range(args.seeds):
-        print(f"seed {seed}: {compare(['--data', args.data, '--seed', str(seed)])}", flush=True)
+        run = compare_with_replicas if args.replicas else compare
+        print(f"seed {seed}: {run(['--data', args.data, '--seed', str(seed)])}", flush=True)

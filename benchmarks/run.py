@@ -8,6 +8,7 @@ from pathlib import Path
 
 import checkpoint
 import contests
+import failover
 import memory
 import online
 import reading
@@ -37,6 +38,8 @@ BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterable[Result] | None]] =
     "publishing": lambda args: online.training_speed(min(args.rounds, 7)),
     "latency": lambda args: online.latency(min(args.rounds, 7)),
     "kills": lambda args: online.kills(args.rounds),
+    "copies": lambda args: failover.copies(min(args.rounds, 9)),
+    "failover": lambda args: failover.pauses(),
     "gpu": lambda args: sampler.run(args.rounds, "cuda"),
 }
 

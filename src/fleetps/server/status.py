@@ -73,6 +73,7 @@ def _shard(known: ClusterMap, number: int, copy: Primary | Backup) -> Fields:
         "has_spare": bool(owners.backups),
         "lag": len(copy.tail) if isinstance(copy, Primary) else None,
         "bytes": copy.shard.nbytes,
+        "updates": copy.shard.counts.updates,
         "copied_bytes": copy.copied_bytes if isinstance(copy, Primary) else None,
     }
 
