@@ -50,7 +50,7 @@ def _team(name: str, replicas: int, shards: int, **variables: str) -> Team:
 
 
 def copies(rounds: int) -> Iterator[Result]:
-    kinds = {"": (2, {}), ", TCP alone": (2, TCP), ", 8 shards": (8, {})}
+    kinds = {"": (2, {}), ", TCP alone": (2, TCP), ", 4 shards": (4, {})}
     everyone = [
         _team(f"{name}{kind}", replicas, shards, **variables)
         for kind, (shards, variables) in kinds.items()

@@ -19,7 +19,7 @@ def test_the_sums_are_exact(processes, monkeypatch):
     monkeypatch.setattr(support, "DEADLINE_S", 600)
     rng, done, etcd = random.Random(0), Counter(), Etcd(processes, 3)
     flags = "--replicas=2", "--shards=6", "--checkpoint-dir=."
-    cluster = Cluster(processes, 3, *flags, etcd=etcd, FLEETPS_SECRET="s", PAUSE_S="0.02")
+    cluster = Cluster(processes, 3, *flags, etcd=etcd, FLEETPS_SECRET="s", PAUSE_S="0.04")
     job = Summing(processes, cluster.workers(3, Summing.SCRIPT, "async", 5))
 
     def kill(endpoint):

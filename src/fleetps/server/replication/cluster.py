@@ -31,7 +31,7 @@ _RETRY_S = 0.2
 _POLL_S = 0.001
 _LONGEST_CALL_S = 10.0
 SETTLE_S = 1.0  # The shards are given out once no server has come for this long.
-_LEAST_SHARDS = 8
+_LEAST_SHARDS = 4
 _LONGEST_AVOIDED_S = 60.0
 
 
