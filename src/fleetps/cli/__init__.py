@@ -90,7 +90,7 @@ def _parser() -> argparse.ArgumentParser:
         "--shards",
         type=int,
         metavar="N",
-        help="a new cluster's shards: the most servers it can use (default: 2 a server, at least 4)",
+        help="a new cluster's shards: the most servers it can use (default: 2 a server, or 4)",
     )
 
     leave = command("drain", _drain, "have a cluster's server hand its shards on, and end")
