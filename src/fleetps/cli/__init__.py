@@ -11,7 +11,14 @@ from fleetps.cli import drain, inspection, status
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.limits import MAX_SHARDS
 from fleetps.server.node import Node
-from fleetps.server.options import MAX_REPLICAS, MAX_THREADS, Options, parse_bytes, refuse_replicas
+from fleetps.server.options import (
+    MAX_REPLICAS,
+    MAX_THREADS,
+    Options,
+    parse_bytes,
+    refuse_replicas,
+    spill_folder,
+)
 from fleetps.server.process import Server
 from fleetps.transport.endpoint import Endpoint, parse_endpoints
 from fleetps.transport.etcd import ClusterUrl, EtcdRegister
@@ -61,6 +68,8 @@ def _parser() -> argparse.ArgumentParser:
         metavar="SIZE",
         help="for tables, such as 8G (default: 80%% of the machine's or the container's)",
     )
+    flag("--spill-dir", metavar="DIR", help="rows beyond --max-memory go to a file in this folder")
+    flag("--max-spill", metavar="SIZE", help="for that file (default: 80%% of the free space)")
     flag(
         "--threads",
         type=int,
@@ -145,6 +154,8 @@ def _options(arguments: argparse.Namespace) -> Options:
         "device": arguments.device,
         "max_memory_bytes": arguments.max_memory
         and parse_bytes(arguments.max_memory, "--max-memory"),
+        "spill_folder": arguments.spill_dir and spill_folder(arguments.spill_dir),
+        "max_spill_bytes": arguments.max_spill and parse_bytes(arguments.max_spill, "--max-spill"),
         "threads": arguments.threads,
         "insecure": arguments.insecure,
         "folder": arguments.checkpoint_dir,

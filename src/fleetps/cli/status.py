@@ -59,6 +59,10 @@ def _lines(server: Fields) -> Iterator[str]:
         f"tables take {name_bytes(server['tables_bytes'])} of {name_bytes(server['limit_bytes'])}, "
         f"the process {name_bytes(server['resident_bytes'])}"
     )
+    if spill := server["spill"]:
+        rate = "" if spill["hit_rate"] is None else f"; hit rate {spill['hit_rate']:.1%}"
+        sizes = f"{name_bytes(spill['bytes'])} of {name_bytes(spill['limit_bytes'])}"
+        yield f"  spill file in {shown(spill['folder'])}: {sizes}{rate}"
     if server["activity"]:
         yield f"  now: {shown(server['activity'])}"
     if (cluster := server["cluster"]) and cluster["state"] != "serving":
@@ -67,7 +71,7 @@ def _lines(server: Fields) -> Iterator[str]:
         yield f"  failover waits: {shown(cluster['register_error'])}"
     yield from _table([_shard_row(shard) for shard in server["shards"]])
     requests = server["requests"].items()
-    yield from _table([_table_row(table) for table in server["tables"]])
+    yield from _table([_table_row(table, bool(spill)) for table in server["tables"]])
     yield from _table([_request_row(op, r) for op, r in requests if r["per_s"] or op == "exchange"])
     yield from _table([_worker_row(worker) for worker in server["workers"]])
     yield from _table([_stats_row(worker) for worker in server["workers"] if worker["stats"]])
@@ -91,12 +95,17 @@ def _shard_row(shard: Fields) -> Fields:
     }
 
 
-def _table_row(table: Fields) -> Fields:
+def _table_row(table: Fields, spills: bool) -> Fields:
+    on_disk = {
+        "rows on disk": table.get("disk_rows"),
+        "disk": name_bytes(table["disk_bytes"]) if "disk_bytes" in table else None,
+    }
     return {
         "table": table["name"],
         "rows": table.get("rows", "dense"),
         "dim": table.get("dim"),
         "memory": name_bytes(table["bytes"]),
+        **(on_disk if spills else {}),
         "steps": table["steps"],
         "waiting ids": table.get("waiting"),
         "evicted": table.get("evicted"),

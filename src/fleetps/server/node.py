@@ -21,7 +21,13 @@ class Node:
 
     def __init__(self, options: Options, files: Executor) -> None:
         self.options, self._files = options, files
-        self.memory = TableMemory(options.device, options.max_memory_bytes, options.threads)
+        self.memory = TableMemory(
+            options.device,
+            options.max_memory_bytes,
+            options.threads,
+            options.spill_folder,
+            options.max_spill_bytes,
+        )
         self.placement: Placement | None = None
         self.shards: dict[int, Dispatcher] = {}
         self.cluster: Cluster | None = None  # Without one, the placement is fixed.

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from pathlib import Path
 
 from fleetps.errors import ConfigurationError
 from fleetps.transport.endpoint import Endpoint
@@ -26,6 +27,19 @@ def _default_memory() -> int:
     if text := env.text("FLEETPS_MAX_MEMORY"):
         return parse_bytes(text, "FLEETPS_MAX_MEMORY")
     return int(_DEFAULT_MEMORY_SHARE * machine.memory_bytes())
+
+
+def spill_folder(text: str) -> Path | None:
+    if text and not isinstance(folder := locate(text), Path):
+        raise ConfigurationError(
+            f"--spill-dir (FLEETPS_SPILL_DIR) is the URL {folder}. Name a folder on a local SSD."
+        )
+    return Path(text).expanduser() if text else None
+
+
+def _default_spill() -> int | None:
+    text = env.text("FLEETPS_MAX_SPILL")
+    return parse_bytes(text, "FLEETPS_MAX_SPILL") if text else None
 
 
 def _threads(default: int) -> int:
@@ -62,6 +76,10 @@ def default_failover_s() -> float:
 class Options:
     device: str = field(default_factory=lambda: env.text("FLEETPS_DEVICE") or "cpu")
     max_memory_bytes: int = field(default_factory=_default_memory)
+    spill_folder: Path | None = field(
+        default_factory=lambda: spill_folder(env.text("FLEETPS_SPILL_DIR"))
+    )
+    max_spill_bytes: int | None = field(default_factory=_default_spill)
     threads: int = field(default_factory=lambda: _threads(machine.cpu_quota() or 1))
     insecure: bool = field(default_factory=lambda: env.is_on("FLEETPS_INSECURE"))
     folder: Location | None = field(default_factory=_default_folder)  # Checkpoints stay under it.

@@ -15,9 +15,18 @@ _OF_SERVER = [
     ("resident_bytes", "resident_bytes", "The process's resident memory."),
     ("updates", "updates", "Pushes applied. It falls when the server is restored."),
 ]
+_OF_SPILL = [
+    ("spill_bytes", "bytes", "What the spill file takes of its disk."),
+    ("spill_limit_bytes", "limit_bytes", "The limit of the spill file."),
+    ("spill_hits", "hits", "Rows that lookups have found in memory since the first spill."),
+    ("spill_misses", "misses", "Rows that lookups have read from disk."),
+    ("spill_hit_ratio", "hit_rate", "The hits' share of both."),
+]
 _OF_TABLE = [
     ("table_rows", "rows", "Rows of a sparse table."),
     ("table_bytes", "bytes", "A table's memory."),
+    ("table_disk_rows", "disk_rows", "Those of its rows that are on disk alone."),
+    ("table_disk_bytes", "disk_bytes", "Its part of the spill file."),
     ("table_steps", "steps", "A table's step count."),
     ("table_waiting_ids", "waiting", "Ids that are counted, and have no row yet."),
     ("table_evicted_rows", "evicted", "Rows that max_rows has dropped."),
@@ -79,6 +88,7 @@ class Exporter:
         status = self.status
         for gauges, label, key, items in (
             (_OF_SERVER, [], "", [status]),
+            (_OF_SPILL, [], "", [status["spill"] or {}]),
             (_OF_TABLE, ["table"], "name", status["tables"]),
             (_OF_SHARD, ["shard"], "shard", status["shards"]),
             (_OF_WORKER, ["worker"], "worker", status["workers"]),

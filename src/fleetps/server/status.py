@@ -18,7 +18,8 @@ Fields = dict[str, Any]
 
 BOUNDS_S = [25e-6 * 2 ** (n / 2) for n in range(40)]  # The buckets' upper bounds, up to 18 s.
 _WINDOW_S = 10
-_ADDED_UP = ("weights", "rows", "bytes", "waiting", "evicted")  # Over a server's shards.
+# These are added up over a server's shards.
+_ADDED_UP = ("weights", "rows", "bytes", "waiting", "evicted", "disk_rows", "disk_bytes")
 
 
 def describe(node: Node, now: float) -> Fields:
@@ -32,6 +33,7 @@ def describe(node: Node, now: float) -> Fields:
         "servers": node.placement.server_count if node.placement else 1,
         "tables_bytes": node.memory.nbytes,
         "limit_bytes": node.memory.max_bytes,
+        "spill": node.memory.spill and node.memory.spill.status(),
         "updates": max((each.shard.counts.updates for each in shards), default=0),
         "activity": next((s.checkpoints.activity for s in shards if s.checkpoints.is_busy), None),
         "tables": list(tables.values()),
@@ -87,7 +89,8 @@ def _tables(dispatcher: Dispatcher) -> Iterator[tuple[str, Fields]]:
     stock = {p.table: p.name for p in parameters if p.kind == "stock" and p.name}
     for key, table in shard.sparse.items():
         name = f"{stock[key]} ({key})" if key in stock else shard.specs[key].name
-        sizes = {"rows": len(table), "dim": table.dim, "bytes": table.nbytes}
+        sizes = {"rows": len(table), "dim": table.dim, "bytes": table.ram_bytes}
+        sizes |= {"disk_rows": table.disk_rows, "disk_bytes": table.disk_bytes}
         counts = {"steps": table.step, "waiting": table.waiting, "evicted": table.evicted}
         yield key, {"name": name, "kind": "sparse", **sizes, **counts}
 

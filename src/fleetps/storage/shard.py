@@ -116,6 +116,9 @@ class Shard:
         if unknown := {part.group for part in parts} - settings.keys():
             raise ValueError(f"there are no settings for the groups {unknown}")
         self.check_pull(pull)
+        if spill := self.memory.spill:  # The disk reads while the push is applied.
+            for wanted in pull.rows:
+                spill.read_ahead(self._tables(wanted), wanted.counts, wanted.ids)
 
     def by_table(self, rows: m.RowPush) -> Iterator[tuple[str, Ids, Floats]]:
         """Yields each table's key, ids and values."""
@@ -266,6 +269,11 @@ class Shard:
 
     def _write_rows(self, write: m.WriteRows, caller: Caller) -> None:
         _require_finite(write.values, write.key)
+        if write.column == 0 and not self.sparse[write.key].can_hold(write.values.reshape(-1)):
+            raise FleetError(
+                f"a value for {write.key} is too large for its row_dtype, "
+                f"{self.specs[write.key].row_dtype}. This shard applied none of them."
+            )
         if write.is_deferred:
             if write.column or write.values.size != write.ids.size * self.sparse[write.key].dim:
                 raise ValueError(f"the values for {write.key} are not one row of weights an id")

@@ -124,7 +124,7 @@ class Autosave:
             yield from tasks.call(files, CHECKPOINT.prepare, root, save_id)
             transfers.fence.enter(Phase.HOLDING)
             state = self._state()
-            part = yield from transfers.write_shard(root, save_id)
+            part = yield from transfers.write_shard(root, save_id, streams=not is_last)
             if not is_last:
                 transfers.fence.enter(Phase.CLAIMED)
             part.only, part.origin = shard.number, self._origin
