@@ -32,7 +32,7 @@ from fleetps.formats import delta
 from fleetps.formats.export import EXPORT
 
 ROLES = [sys.executable, arena.HERE / "online_roles.py"]
-PUBLISH_S, FRESHNESS_S = 0.25, 100
+PUBLISH_S, FRESHNESS_S = 0.25, 130  # That is long enough for the deltas to outgrow one base.
 DELTAS_A_ROUND = 3
 
 

@@ -18,6 +18,7 @@ from fleetps import CheckpointError, SparseEmbedding, SparseEmbeddingBag, fleet
 from fleetps.cli.inspection import describe
 from fleetps.formats import id_sorter
 from fleetps.persistence import changed_rows, export
+from fleetps.persistence.export_writer import ExportWriter
 from fleetps.storage import deltas
 
 SAMPLES = ROOT / "tests" / "checkpoints"
@@ -169,7 +170,8 @@ def test_it_writes_a_new_base_where_a_delta_would_be_wrong(tmp_path, monkeypatch
     assert len(list(folder.glob("shards-*"))) == 2  # Readers may still use the base before.
     monkeypatch.setattr(export, "_KEEPS_OLD_BASE_S", 0)
     assert not is_base()
-    assert len(list(folder.glob("shards-*"))) == 1
+    wait_until(lambda: len(list(folder.glob("shards-*"))) == 1, "the old base is removed")
+    monkeypatch.setattr(export, "_KEEPS_OLD_BASE_S", 60)
     fleet.save_persistables(tmp_path / "checkpoint")
     assert not is_base()
     for cause in (
@@ -181,6 +183,41 @@ def test_it_writes_a_new_base_where_a_delta_would_be_wrong(tmp_path, monkeypatch
         cause()
         assert [is_base(), is_base()] == [True, False]
     assert [is_base(row_dtype="int8"), is_base(row_dtype="int8")] == [True, False]
+
+
+def test_deltas_go_on_while_a_thread_writes_a_large_base(tmp_path, monkeypatch):
+    monkeypatch.setattr(export, "MAX_DELTAS", 3)
+    monkeypatch.setattr(export, "_THREADED_BYTES", 0)
+    (model, train), may_write, write = start(), threading.Event(), ExportWriter.write_draft
+
+    def held_back(writer, base_id, stop=None):
+        draft = write(writer, base_id, stop)
+        assert stop is None or may_write.wait(60)
+        return draft
+
+    def publish(times):
+        for _ in range(times):
+            train(2)
+            fleet.shrink(max_age=3)
+            fleet.save_inference_model(tmp_path, delta=True)
+        fleet.barrier_worker()
+        assert_equal(model.eval(), tmp_path)
+        model.train()
+        return base_of(tmp_path)
+
+    monkeypatch.setattr(ExportWriter, "write_draft", held_back)
+    first = publish(1)
+    assert publish(6) == first
+    may_write.set()  # The chain has twice its usual length now, so the next call waits for it.
+    assert publish(1) != first
+    assert fleetps.LiveModel(Model(), tmp_path, poll_s=None).version == 8
+    may_write.clear()
+    publish(3)
+    fleet.save_inference_model(tmp_path)  # This gives up the base that is under way.
+    may_write.set()
+    wait_until(lambda: "fleetps base" not in [t.name for t in threading.enumerate()], "it ends")
+    assert len(list(tmp_path.glob("shards-*"))) == 1
+    publish(1)
 
 
 def test_the_folder_stays_within_a_few_times_the_base(tmp_path):

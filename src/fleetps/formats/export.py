@@ -37,7 +37,7 @@ class ExportedTable(Struct):
 class ExportManifest(Manifest, kw_only=True, omit_defaults=True):
     tables: dict[str, ExportedTable]
     files: list[File]
-    serial: Count = 0  # It is higher than that of every earlier export and delta in the folder.
+    serial: Count = 0  # With a number of deltas added, it numbers the folder's versions.
     needs_deltas: Count = 0  # The tables are one consistent cut only with this many deltas.
     row_dtype: RowDtype = "float32"
     encoded: tuple[str, ...] = ()  # The keys of the weights that are stored as rows of `row_dtype`.

@@ -1,6 +1,7 @@
 """Streams a model's rows from the servers: all of them at first, and later those that changed."""
 
 import logging
+import threading
 import time
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -10,7 +11,7 @@ from msgspec.structs import replace
 
 from fleetps.client.client import Ticket
 from fleetps.client.router import Router
-from fleetps.errors import TableReplacedError
+from fleetps.errors import CheckpointError, TableReplacedError
 from fleetps.protocol import messages as m
 from fleetps.training.remote_rows import RemoteRows
 
@@ -33,7 +34,11 @@ class _Stream(NamedTuple):
 
 
 class ChangedRows:
-    def __init__(self, router: Router, cursors: Cursors, keeps_log: bool) -> None:
+    def __init__(
+        self, router: Router, cursors: Cursors, keeps_log: bool, stop: threading.Event | None = None
+    ) -> None:
+        """With `stop`, it logs no progress, and raises once that is set."""
+        self._stop = stop
         self.cursors, self._router, self._keeps_log = dict(cursors), router, keeps_log
         self._log_at = time.monotonic() + _LOG_INTERVAL_S
 
@@ -54,6 +59,8 @@ class ChangedRows:
 
         send()
         while sent:
+            if self._stop and self._stop.is_set():
+                raise CheckpointError("the export was given up.")
             stream, ticket = sent.popleft()
             (piece,) = router.wait(ticket)
             if rest := self._advance(stream, piece):
@@ -81,7 +88,7 @@ class ChangedRows:
         return None
 
     def _log(self, stream: _Stream, done: int) -> None:
-        if time.monotonic() < self._log_at:
+        if self._stop or time.monotonic() < self._log_at:
             return
         if stream.request.since:
             log.warning("exporting a delta: %d rows so far", done)
