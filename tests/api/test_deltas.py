@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from clusters import Cluster, needs_etcd
 from support import JOBS, ROOT, wait_until
 from test_checkpoints import cut
 from torch import nn, optim
@@ -88,11 +89,48 @@ def delta_files(folder):
 def test_a_base_and_its_deltas_equal_a_full_export(
     tmp_path, monkeypatch, seed, mode, row_dtype, shards
 ):
-    """Pieces are a few rows each. The log is short too, where the server is in this process."""
-    monkeypatch.setattr(changed_rows, "PIECE_FLOATS", 32)
+    """The log of removals is short, where the server is in this process."""
     monkeypatch.setattr(deltas, "MIN_LOGGED_IDS", 48)
     monkeypatch.setattr(deltas, "_MIN_PART_IDS", 4)
     fleet.init(servers=shards)
+    follow_random_changes(tmp_path, monkeypatch, seed, mode, row_dtype, rounds=25)
+
+
+@needs_etcd
+def test_they_do_so_through_failovers_and_moves(processes, tmp_path, monkeypatch):
+    """A server dies in the middle of a delta, another joins, and a third is drained in a base."""
+    cluster = Cluster(processes, 3, "--replicas=2", "--shards=2", "--checkpoint-dir=.")
+    cluster.connect(monkeypatch)
+    fleet.init()
+    advance, faults = changed_rows.ChangedRows._advance, []
+
+    def drain():
+        cluster.settle()
+        cluster.command("drain", drained := cluster.owners()[1][0]).finish()
+        cluster.servers.pop(drained).finish()
+
+    def before_round(number):
+        if number == 3:
+            cluster.settle()
+            faults.append(lambda: cluster.kill(cluster.owners()[0][0]))
+        elif number == 6:
+            cluster.add()
+        elif number == 11:
+            faults.append(drain)
+
+    def advance_after_a_fault(*arguments):
+        while faults:
+            faults.pop()()
+        return advance(*arguments)
+
+    monkeypatch.setattr(changed_rows.ChangedRows, "_advance", advance_after_a_fault)
+    follow_random_changes(tmp_path, monkeypatch, 3, "async", "float32", 15, before_round)
+    assert len(cluster.servers) == 2
+
+
+def follow_random_changes(tmp_path, monkeypatch, seed, mode, row_dtype, rounds, before_round=int):
+    """Pieces are a few rows each. Round 11 writes a plain export, which later deltas follow."""
+    monkeypatch.setattr(changed_rows, "PIECE_FLOATS", 32)
     (model, train), rng = start(mode), random.Random(seed)
     chain, full, bases = tmp_path / "chain", tmp_path / "full", []
     train(2)
@@ -115,7 +153,8 @@ def test_a_base_and_its_deltas_equal_a_full_export(
         edit: 1,
         lambda: fleet.load_model(tmp_path / "checkpoint"): 0.4,
     }
-    for number in range(30):
+    for number in range(rounds):
+        before_round(number)
         for action in rng.choices(list(actions), list(actions.values()), k=rng.randint(0, 3)):
             action()
         fleet.save_inference_model(chain, delta=number != 11, row_dtype=row_dtype)

@@ -98,6 +98,16 @@ def test_each_call_sees_one_version_while_deltas_and_bases_land(tmp_path, advanc
         live.refresh()
 
 
+def test_a_compiled_model_or_one_on_the_meta_device_follows_too(tmp_path, advance):
+    with torch.device("meta"):
+        unallocated = Counters()
+    models = unallocated, torch.compile(Counters(), backend="eager"), Counters().half()
+    followers = [LiveModel(model, tmp_path, poll_s=None) for model in models]
+    for step, delta in enumerate([True, False, True], 1):
+        advance(delta)
+        assert [live.refresh() and steps_in(live()) for live in followers] == [step] * 3
+
+
 def test_loading_into_a_model_in_use_mixes_no_versions(tmp_path, advance):
     model = fleetps.load_inference_model(Counters(), tmp_path)
 

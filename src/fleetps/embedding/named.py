@@ -1,5 +1,6 @@
 """The base of the modules whose tables have a name, wherever their rows come from."""
 
+import contextlib
 import logging
 from collections.abc import Iterator
 from typing import Any, NoReturn
@@ -17,6 +18,7 @@ from fleetps.util.torch_compat import is_transforming, own_parameters, version_o
 log = logging.getLogger(__name__)
 
 _STEP = "fleetps_step"  # A `state_dict()` has it in its metadata, to say when it was taken.
+_SCAN_TRIES = 20
 
 
 class TableModule(nn.Module):
@@ -126,15 +128,18 @@ class TableModule(nn.Module):
     def export(self) -> tuple[Tensor, Tensor]:
         """Every stored id, as int64 in rising order, and its row as float32, on the CPU."""
         nothing = torch.empty(0, dtype=torch.int64, device="cpu"), self._table.source.new_rows(0)
-        try:
-            pieces = list(self.export_pieces())
-        except TableReplacedError:  # A failover or a move has given its rows other numbers.
-            pieces = list(self.export_pieces())
-        ids, rows = zip(nothing, *pieces, strict=True)
+        ids, rows = zip(nothing, *self._all_pieces(), strict=True)
         ordered, order = torch.cat(ids).sort(stable=True)
         # An id comes twice if its row has moved on the server meanwhile.
         distinct, counts = ordered.unique_consecutive(return_counts=True)
         return distinct, torch.cat(rows)[order[counts.cumsum(0) - 1]]
+
+    def _all_pieces(self) -> list[tuple[Tensor, Tensor]]:
+        """A failover or a move gives the rows other numbers, so then it starts again."""
+        for _ in range(_SCAN_TRIES - 1):
+            with contextlib.suppress(TableReplacedError):
+                return list(self.export_pieces())
+        return list(self.export_pieces())
 
     def export_pieces(self, max_rows: int = 100_000) -> Iterator[tuple[Tensor, Tensor]]:
         """As `export`, in no order and at most `max_rows` at a time, for a large table."""

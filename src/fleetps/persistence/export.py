@@ -30,7 +30,8 @@ MAX_DELTAS, _MAX_GROWTH, _MIN_BASE_BYTES = 1000, 4, 1 << 20
 # A base of this size is written by a thread while deltas go on, up to twice their usual limits.
 _THREADED_BYTES = 64 << 20
 _KEEPS_OLD_BASE_S = 60.0  # Over NFS, a reader that has not moved on yet would lose its files.
-_TRIES, _MAX_FOLDERS = 3, 64
+_TRIES = 20  # A server that is drained hands its shards on one after another.
+_MAX_FOLDERS = 64
 
 
 class _NextBase:
