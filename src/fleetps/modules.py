@@ -11,7 +11,7 @@ from fleetps.embedding.named import TableModule
 from fleetps.embedding.table import as_ids
 from fleetps.entries import Entry
 from fleetps.errors import ConfigurationError
-from fleetps.protocol.specs import TableSpec
+from fleetps.protocol.specs import RowDtype, TableSpec
 from fleetps.serving import programs
 from fleetps.training import job, named_tables
 from fleetps.util.torch_compat import state_without_parameters
@@ -31,9 +31,12 @@ class _InJob(TableModule):
         initializer: Literal["uniform", "normal"] = "uniform",
         init_scale: float = 0.01,
         seed: int = 0,
+        row_dtype: RowDtype = "float32",
     ) -> None:
         super().__init__()
-        spec = named_tables.make_spec(name, dim, initializer, init_scale, seed, entry, max_rows)
+        spec = named_tables.make_spec(
+            name, dim, initializer, init_scale, seed, entry, max_rows, row_dtype
+        )
         self._spec = asdict(spec)  # Users' pickles hold it, so it is a plain dict.
         if padding_idx is not None and not -(2**63) <= operator.index(padding_idx) < 2**64:
             raise ConfigurationError(
@@ -82,6 +85,8 @@ class SparseEmbedding(_InJob):
             standard deviation.
         init_scale: 0 makes rows start as zeros.
         seed: Another seed gives other initial values.
+        row_dtype: "bfloat16" or "float16" halves the weights on the servers. Updates are computed
+            in float32, and rounded at random.
     """
 
     __module__ = "fleetps.worker.embedding"  # Users' pickles name it by this path.
@@ -125,12 +130,13 @@ class SparseEmbeddingBag(_InJob):
         initializer: Literal["uniform", "normal"] = "uniform",
         init_scale: float = 0.01,
         seed: int = 0,
+        row_dtype: RowDtype = "float32",
     ) -> None:
         if mode not in ("sum", "mean"):
             raise ConfigurationError(f"table {name!r} has mode={mode!r}. Use 'sum' or 'mean'.")
         super().__init__(
             name, dim, padding_idx=padding_idx, entry=entry, max_rows=max_rows,
-            initializer=initializer, init_scale=init_scale, seed=seed,
+            initializer=initializer, init_scale=init_scale, seed=seed, row_dtype=row_dtype,
         )  # fmt: skip
         self.mode, self.include_last_offset = mode, include_last_offset
 
