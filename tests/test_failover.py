@@ -1,10 +1,12 @@
 """Real servers die, freeze, come and go under real workers, and no answered push is lost."""
 
 import json
+import os
 import re
 import signal
 import threading
 import urllib.request
+from pathlib import Path
 
 import pytest
 import torch
@@ -276,3 +278,33 @@ def test_a_member_of_etcd_dies_with_a_server(processes):
     cluster.kill(next(iter(cluster.servers)))
     job.train()
     job.finish()
+
+
+def test_rows_on_disk_move_and_a_backup_takes_over_from_a_failed_disk(processes, monkeypatch):
+    def train(disturb):
+        torch.manual_seed(0)
+        table = fleetps.SparseEmbedding("rows", 16, row_dtype="bfloat16")
+        optimizer = fleet.distributed_optimizer(torch.optim.Adam(table.parameters()), exact())
+        for step, ids in enumerate(torch.randint(40_000, (60, 1000))):
+            optimizer.minimize((table(ids) - 1).square().sum())
+            disturb(step)
+        ids, rows = table.export()
+        fleet.stop_worker()
+        return ids.sort().values, rows[ids.argsort()]
+
+    def disturb(step):
+        if step == 25:
+            cluster.add()
+        elif step == 50:
+            cluster.settle()
+            descriptors = Path(f"/proc/{server.pid}/fd").iterdir()
+            os.truncate(next(fd for fd in descriptors if "/spill/" in os.readlink(fd)), 0)
+
+    expected = train(lambda step: None)
+    flags = "--replicas=2", "--shards=1", "--max-memory=2M", "--spill-dir=spill"
+    cluster = Cluster(processes, 1, *flags)
+    (server,) = cluster.servers.values()
+    cluster.connect(monkeypatch)
+    fleet.init()
+    torch.testing.assert_close(train(disturb), expected, rtol=0, atol=0)
+    assert re.search("is now served by server 1 .* cannot be read", server.output)
