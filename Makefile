@@ -12,8 +12,7 @@ export FLEETPS_CUDA := $(shell \
 	$(PYTHON) -c 'import ctypes; ctypes.CDLL("libcuda.so.1")' 2>/dev/null || echo 0)
 endif
 
-.PHONY: run test test-gpu test-matrix test-install test-models test-cluster soak simulate \
-	lint bench wheel clean
+.PHONY: run test test-gpu test-matrix test-install test-models test-cluster soak simulate lint bench wheel clean
 
 run: $(VENV)/.examples
 	$(COMPILE)
