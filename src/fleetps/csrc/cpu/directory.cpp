@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <new>
-#include <utility>
 
 #include "cpu/dispatch.h"
 
@@ -98,7 +97,7 @@ void Directory::make_waiting_room() {
   }
 }
 
-// An index never gets smaller, so the memory comes back only with a new one.
+// The memory of dropped ids comes back with a new list.
 void Directory::compact_waiting() {
   if (waiting_.size() >= most_waiting_ / 4 * 3 || waiting_.has_snapshot()) return;
   WaitingList smaller(admission_.pushes);
@@ -132,8 +131,7 @@ uint32_t Directory::allocate(uint64_t id, const Grow& grow) {
     if (static_cast<size_t>(end_ >> kChunkBits) == headers_.size()) {
       headers_.emplace_back(sizeof(RowHeader) << kChunkBits, headers_.empty());
     }
-    charge(bytes_a_row_ - (spare_entries_ > 0 ? kIndexBytes : 0));
-    spare_entries_ -= spare_entries_ > 0;
+    charge(bytes_a_row_);
     number = end_++;
   } else {
     number = free_.back();
@@ -197,19 +195,10 @@ void Directory::truncate(int64_t end) {
   if (const int64_t used = end & ((1 << kChunkBits) - 1)) {
     Pages::release(&header(end), ((1 << kChunkBits) - used) * sizeof(RowHeader));
   }
-  charge((end - end_) * (bytes_a_row_ - kIndexBytes));
-  spare_entries_ += end_ - end;
+  charge((end - end_) * bytes_a_row_);
   end_ = end;
   candidates_.clear();
-  if (spare_entries_ <= end_ / 2) return;
-  Index smaller;
-  for (uint32_t number = 0; number < end_; ++number) {
-    if (number + kAhead < end_) smaller.prefetch(header(number + kAhead).id);
-    if (!header(number).live) continue;
-    smaller.assign(header(number).id, [=](uint32_t) { return number + 1; });
-  }
-  index_ = std::move(smaller);
-  charge(-std::exchange(spare_entries_, 0) * kIndexBytes);
+  index_.shrink();
 }
 
 // A row that was updated after it became a candidate is newer than all the others, so skipping it

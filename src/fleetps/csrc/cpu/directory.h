@@ -189,7 +189,6 @@ class Directory {
   std::vector<uint32_t> free_;
   std::vector<Candidate> candidates_;  // The oldest rows as of some step, the very oldest last.
   int64_t end_ = 0, capacity_ = 0, bytes_a_row_ = 0, bytes_ = 0, most_waiting_ = 0;
-  int64_t spare_entries_ = 0;  // The index keeps the room of truncated rows, until it is rebuilt.
 };
 
 }  // namespace fleetps

@@ -46,7 +46,7 @@ class Index {
     Slot* slot = segment.probe(id);
     const uint32_t old = slot->value;
     if (old == 0 && segment.size >= segment.capacity / 4 * 3) {
-      grow(segment_of(id));
+      resize(segment_of(id), segment.doublings + 1);
       slot = segment.probe(id);
     }
     *slot = {id, make(old)};
@@ -86,6 +86,17 @@ class Index {
     return value;
   }
 
+  // Halves the segments that would still have room then.
+  void shrink() {
+    for (size_t i = 0; i < kSegments; ++i) {
+      uint32_t doublings = segments_[i].doublings;
+      while (doublings > 0 && segments_[i].size < 0.7 * capacity_of(i, doublings - 1) - 3) {
+        --doublings;
+      }
+      if (doublings < segments_[i].doublings) resize(i, doublings);
+    }
+  }
+
  private:
   struct __attribute__((packed)) Slot {
     uint64_t id;
@@ -112,7 +123,7 @@ class Index {
 
   struct Block {
     Pages pages;
-    size_t segments_gone = 0;
+    size_t segments = 0;  // It has no pages while it has none.
   };
 
   // Where a segment begins in its block. Before any doubling they have from 4 to 8 slots.
@@ -121,26 +132,30 @@ class Index {
     return std::ldexp(4 * grown(i) / grown(1), doublings);
   }
 
+  static uint32_t capacity_of(size_t i, uint32_t doublings) {
+    return start_of(i + 1, doublings) - start_of(i, doublings);
+  }
+
   Segment make_segment(size_t i, uint32_t doublings) {
-    if (doublings == blocks_.size()) {
-      blocks_.push_back({Pages(start_of(kSegments, doublings) * sizeof(Slot), false)});
-    }
-    const size_t start = start_of(i, doublings), capacity = start_of(i + 1, doublings) - start;
-    Slot* slots = blocks_[doublings].pages.as<Slot>() + start;
-    return {slots, static_cast<uint32_t>(capacity), 0, doublings};
+    if (doublings == blocks_.size()) blocks_.emplace_back();
+    Block& block = blocks_[doublings];
+    if (block.segments == 0) block.pages = Pages(start_of(kSegments, doublings) * sizeof(Slot), false);
+    ++block.segments;
+    Slot* slots = block.pages.as<Slot>() + start_of(i, doublings);
+    return {slots, capacity_of(i, doublings), 0, doublings};
   }
 
   // Homes keep their order at any capacity, so this reads and writes nearly in sequence.
-  __attribute__((noinline)) void grow(size_t i) {
+  __attribute__((noinline)) void resize(size_t i, uint32_t doublings) {
     const Segment old = segments_[i];
-    Segment& wider = segments_[i] = make_segment(i, old.doublings + 1);
-    wider.size = old.size;
+    Segment& fresh = segments_[i] = make_segment(i, doublings);
+    fresh.size = old.size;
     for (const Slot* slot = old.slots; slot != old.slots + old.capacity; ++slot) {
-      if (slot->value) *wider.probe(slot->id) = *slot;
+      if (slot->value) *fresh.probe(slot->id) = *slot;
     }
-    Pages::release(old.slots, old.capacity * sizeof(Slot));
+    Pages::clear(old.slots, old.capacity * sizeof(Slot));
     Block& block = blocks_[old.doublings];
-    if (++block.segments_gone == kSegments) block.pages = Pages();
+    if (--block.segments == 0) block.pages = Pages();
   }
 
   std::array<Segment, kSegments> segments_;

@@ -47,6 +47,19 @@ class Pages {
     if (std::align(page, page, start, bytes)) madvise(start, bytes / page * page, MADV_DONTNEED);
   }
 
+  // The same, and the whole stretch reads as zeros afterwards.
+  static void clear(void* start, size_t bytes) {
+    const size_t page = sysconf(_SC_PAGESIZE);
+    char* const first = static_cast<char*>(start);
+    char* const last = first + bytes;
+    const bool has_pages = std::align(page, page, start, bytes);
+    if (!has_pages || madvise(start, bytes / page * page, MADV_DONTNEED) < 0) {
+      return std::fill(first, last, 0);
+    }
+    std::fill(first, static_cast<char*>(start), 0);
+    std::fill(last - bytes % page, last, 0);
+  }
+
  private:
   static constexpr size_t kHugeBytes = 2 << 20;
   std::shared_ptr<void> block_;

@@ -22,6 +22,13 @@ inline uint32_t DiskIndex::Segment::guess(uint64_t rest) const {
   return bounds[0] + scale_to(rest << (64 - kRestBits + bucket_bits) >> 32, bounds[1] - bounds[0]);
 }
 
+inline void DiskIndex::Segment::prefetch(uint64_t rest) const {
+  const uint32_t at = guess(rest);
+  prefetch_line(sorted() + at - std::min(at, 4u));
+  prefetch_line(sorted() + at);
+  prefetch_line(sorted() + std::min(at + 4, sorted_count));
+}
+
 inline uint32_t DiskIndex::Segment::lower_bound(uint64_t rest) const {
   const uint32_t* bounds = starts() + bucket_of(rest);
   const uint64_t key = rest & kKeyMask;
@@ -86,7 +93,12 @@ void DiskIndex::Segment::merge(int segment) {
   std::copy_if(recent(), recent() + recent_capacity, std::back_inserter(added), [](auto& each) {
     return each.is_used && each.entry.slot != DiskEntry::kErased;
   });
-  std::sort(added.begin(), added.end(), [](auto& a, auto& b) { return a.rest() < b.rest(); });
+  for (size_t i = 1; i < added.size(); ++i) {  // They lie near their homes, so nearly in order.
+    const Recent each = added[i];
+    size_t at = i;
+    for (; at > 0 && added[at - 1].rest() > each.rest(); --at) added[at] = added[at - 1];
+    added[at] = each;
+  }
   if (erased > recent_count - added.size()) drop_erased();
   const uint32_t total = sorted_count + added.size();
   while (total >> bucket_bits > kMaxBucketEntries) split_buckets();
@@ -94,11 +106,11 @@ void DiskIndex::Segment::merge(int segment) {
   const uint32_t capacity = kMinRecent + share / kSortedPerRecent / 4 * 4;
   Buffer emptied(capacity * sizeof(Recent));
   std::memset(emptied.data(), 0, emptied.size());
-  std::vector<uint32_t> places(added.size());
+  std::vector<uint32_t> places(added.size()), gained(1u << bucket_bits);
   sorted_bytes.resize(total * sizeof(DiskEntry));
 
   for (size_t i = 0; i < added.size(); ++i) {
-    if (i + kAhead < added.size()) prefetch_line(sorted() + guess(added[i + kAhead].rest()));
+    if (i + kAhead < added.size()) prefetch(added[i + kAhead].rest());
     places[i] = lower_bound(added[i].rest());
   }
   for (uint32_t i = added.size(), end = sorted_count; i > 0; end = places[--i]) {
@@ -106,9 +118,9 @@ void DiskIndex::Segment::merge(int segment) {
     std::memmove(sorted() + at + i, sorted() + at, (end - at) * sizeof(DiskEntry));
     sorted()[at + i - 1] = added[i - 1].entry;
   }
-  for (uint32_t bucket = 1, before = 0; bucket <= 1u << bucket_bits; ++bucket) {
-    while (before < added.size() && bucket_of(added[before].rest()) < bucket) ++before;
-    starts()[bucket] += before;
+  for (const Recent& each : added) ++gained[bucket_of(each.rest())];
+  for (uint32_t bucket = 0, before = 0; bucket < gained.size(); ++bucket) {
+    starts()[bucket + 1] += before += gained[bucket];
   }
   recent_bytes = std::move(emptied);
   sorted_count = total, recent_capacity = capacity, recent_count = erased = 0;
@@ -135,14 +147,13 @@ void DiskIndex::find_each(const uint64_t* ids, int64_t n, DiskEntry** entries) c
       if (const Segment& segment = segments_[hash >> kRestBits]; segment.recent_capacity) {
         prefetch_line(segment.starts() + segment.bucket_of(rest));
         prefetch_line(segment.recent() + segment.home_of(rest));
+        prefetch_line(segment.recent() + segment.home_of(rest) + 3);
       }
     }
     if (0 <= i + kAhead && i + kAhead < n) {
       const uint64_t hash = mix(ids[i + kAhead]);
       if (const Segment& segment = segments_[hash >> kRestBits]; segment.sorted_count) {
-        const uint32_t at = segment.guess(hash & kRestMask);
-        prefetch_line(segment.sorted() + at - std::min(at, 2u));
-        prefetch_line(segment.sorted() + std::min(at + 3, segment.sorted_count));
+        segment.prefetch(hash & kRestMask);
       }
     }
     if (i >= 0) entries[i] = find(ids[i]);

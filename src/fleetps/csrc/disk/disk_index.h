@@ -107,6 +107,7 @@ class DiskIndex {
     }
 
     uint32_t guess(uint64_t rest) const;
+    void prefetch(uint64_t rest) const;
     uint32_t lower_bound(uint64_t rest) const;
     Recent* probe(uint64_t rest) const;
     DiskEntry* find(uint64_t rest) const;

@@ -7,7 +7,7 @@ namespace fleetps {
 namespace {
 
 constexpr int64_t kMaxBlockBytes = 1 << 20;
-constexpr auto kReadDeadline = std::chrono::seconds(60);
+constexpr int64_t kReadDeadlineS = 60;
 constexpr int64_t kReadsASecond = 100;  // A batch gets more time, as if the disk were this slow.
 constexpr size_t kMaxBatchesAhead = 64;
 constexpr int64_t kReadAtOnceBytes = 8 << 20;
@@ -85,7 +85,7 @@ DiskTier::Room DiskTier::room() {
   if (is_spilling_) file_.measure_disk();
   const int64_t limit = limit_->limit, fixed = used.ram - used.rows - used.free_numbers;
   return {limit - limit / 16 - fixed - used.dirty_rows, file_.capacity() - used.disk,
-          limit / 8 * 7 - fixed};
+          limit - limit / 16 - fixed};
 }
 
 int64_t DiskTier::Room::rows_for(const RowCache& cache) const {
@@ -101,10 +101,14 @@ void DiskTier::start(Fetch& fetch) {
 
 void DiskTier::wait(Fetch& fetch) {
   if (!fetch.done.valid()) return;
-  const auto allowed =
-      kReadDeadline + std::chrono::seconds(fetch.batch->reads.size() / kReadsASecond);
-  if (fetch.done.wait_for(allowed) == std::future_status::ready) return fetch.done.get();
-  const DiskError error(file_.name(), "gave no rows for " + std::to_string(allowed.count()) + " s");
+  // It counts seconds one by one, so that a process that was suspended does not blame its disk.
+  const int64_t allowed_s = kReadDeadlineS + fetch.batch->reads.size() / kReadsASecond;
+  for (int64_t waited_s = 0; waited_s < allowed_s; ++waited_s) {
+    if (fetch.done.wait_for(std::chrono::seconds(1)) == std::future_status::ready) {
+      return fetch.done.get();
+    }
+  }
+  const DiskError error(file_.name(), "gave no rows for " + std::to_string(allowed_s) + " s");
   for (const auto& part : fetch.parts) part.first->fail(error);
   throw error;
 }
