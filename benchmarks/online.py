@@ -13,6 +13,7 @@ import threading
 import time
 from collections.abc import Iterator
 from pathlib import Path
+from unittest import mock
 
 import arena
 import ctr26
@@ -30,9 +31,12 @@ import fleetps
 from fleetps import fleet
 from fleetps.formats import delta
 from fleetps.formats.export import EXPORT
+from fleetps.persistence import export
 
 ROLES = [sys.executable, arena.HERE / "online_roles.py"]
-PUBLISH_S, FRESHNESS_S = 0.25, 130  # That is long enough for the deltas to outgrow one base.
+PUBLISH_S, FRESHNESS_S = 0.25, 35
+FRESH_DELTAS = 70  # A base is due after so many. It would take about 400, and a run of minutes.
+STEPS = 360  # Of all workers together, in a round.
 DELTAS_A_ROUND = 3
 
 
@@ -104,7 +108,8 @@ def freshness() -> Iterator[Result]:
             time.sleep(0.1)
             fleet.refresh()
         pushes, began, steps = [], time.monotonic(), optimizer.global_step
-        with Publisher(str(folder), PUBLISH_S, "thread").running():
+        publisher = Publisher(str(folder), PUBLISH_S, "thread")
+        with mock.patch.object(export, "MAX_DELTAS", FRESH_DELTAS), publisher.running():
             while time.monotonic() < began + FRESHNESS_S:
                 time.sleep(random.uniform(0, 0.2))
                 marking.minimize(-model.marker(torch.tensor([0])).sum())
@@ -132,7 +137,7 @@ def training_speed(rounds: int) -> Iterator[Result]:
         everyone += [
             teams.plain(f"from the {w}", workers, "--deltas", w) for w in ("loop", "thread")
         ]
-        turns = arena.contest(everyone, rounds, 600 // workers)
+        turns = arena.contest(everyone, rounds, STEPS // workers)
         print_turns(f"A delta each second, {workers} workers", turns)
         for name in list(turns)[1:]:
             speed = times(turns, "no deltas", name)

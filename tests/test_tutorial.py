@@ -14,11 +14,12 @@ BLOCKS = re.findall(r"^```(\w+)\n(.*?)^```$", PAGES["docs/tutorial.md"], re.M | 
 
 
 def start(processes, line):
+    """torchrun's workers are started directly, which spares each an import of torch."""
     program, *arguments = shlex.split(line)
     if program == "torchrun":
         assert arguments[:3] == ["--standalone", "--nproc-per-node", "2"]
-        return processes.torchrun(2, *arguments[3:])
-    return processes.python(*(() if program == "python" else ("-m", program)), *arguments)
+        return processes.workers(2, processes.serve(1), *arguments[3:])
+    return [processes.python(*(() if program == "python" else ("-m", program)), *arguments)]
 
 
 def get(url, port):
@@ -38,17 +39,18 @@ def test_the_tutorial_does_what_it_says(processes):
         elif kind == "text":
             assert outputs[-1] == text
         else:
-            lines = text.splitlines()
-            outputs += [start(processes, each).finish("--crash" not in each) for each in lines]
+            for line in text.splitlines():
+                started = start(processes, line)
+                outputs.append("".join(each.finish("--crash" not in line) for each in started))
     plain, job, _, listing, _ = outputs
     losses = re.findall(r"loss (\d\.\d+)", plain + job)
     assert len(losses) == 3 and all(float(loss) < 0.05 for loss in losses), plain + job
     assert "global step 120" in listing
 
     train, serve = live.replace("8000", str(port)).splitlines()
-    trainer, url = start(processes, train), curl.split()[1]
+    (trainer,), url = start(processes, train), curl.split()[1]
     wait_until(lambda: (folder / "exported/manifest.json").exists() or trainer.poll(), "an export")
-    service = start(processes, serve)
+    (service,) = start(processes, serve)
     wait_until(lambda: get(url, port) or service.poll() is not None, "the service answers")
     trainer.finish()
     wait_until(lambda: get(url, port)["version"] == 100, "the last version is served")

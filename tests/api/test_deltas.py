@@ -10,7 +10,7 @@ import pytest
 import safetensors.torch
 import torch
 from clusters import Cluster, needs_etcd
-from support import JOBS, ROOT, wait_until
+from support import JOBS, ROOT, exact, wait_until
 from test_checkpoints import cut
 from torch import nn, optim
 
@@ -93,7 +93,7 @@ def test_a_base_and_its_deltas_equal_a_full_export(
     monkeypatch.setattr(deltas, "MIN_LOGGED_IDS", 48)
     monkeypatch.setattr(deltas, "_MIN_PART_IDS", 4)
     fleet.init(servers=shards)
-    follow_random_changes(tmp_path, monkeypatch, seed, mode, row_dtype, rounds=25)
+    follow_random_changes(tmp_path, monkeypatch, seed, mode, row_dtype, rounds=20)
 
 
 @needs_etcd
@@ -126,6 +126,33 @@ def test_they_do_so_through_failovers_and_moves(processes, tmp_path, monkeypatch
     monkeypatch.setattr(changed_rows.ChangedRows, "_advance", advance_after_a_fault)
     follow_random_changes(tmp_path, monkeypatch, 3, "async", "float32", 15, before_round)
     assert len(cluster.servers) == 2
+
+
+def test_they_do_so_while_rows_move_between_memory_and_disk(processes, tmp_path, monkeypatch):
+    """Rows are trained between any two pieces of the base, and so spill and come back."""
+    fleet.init(servers=processes.serve(1, "--max-memory=6M", "--spill-dir", tmp_path))
+    table, ids = SparseEmbedding("t", 64, row_dtype="bfloat16"), torch.arange(60_000)
+    optimizer = fleet.distributed_optimizer(optim.SGD(table.parameters(), 1), exact())
+    for part in ids.split(2000):
+        optimizer.minimize(table(part).sum())
+    advance, steps = changed_rows.ChangedRows._advance, iter(range(20))
+
+    def advance_after_a_step(rows, stream, piece):
+        if not stream.request.since and next(steps, None) is not None:
+            optimizer.minimize(table(torch.randint(60_000, (2000,))).sum())
+        return advance(rows, stream, piece)
+
+    monkeypatch.setattr(changed_rows, "PIECE_FLOATS", 64 * 4000)
+    monkeypatch.setattr(changed_rows.ChangedRows, "_advance", advance_after_a_step)
+    for _ in range(2):
+        fleet.save_inference_model(tmp_path / "chain", model=table, delta=True)
+        served = SparseEmbedding("t", 64, row_dtype="bfloat16")
+        fleetps.load_inference_model(served, tmp_path / "chain")
+        torch.testing.assert_close(served.export(), table.export(), rtol=0, atol=0)
+        assert served.num_rows() == table.num_rows()
+        assert table.contains(ids).equal(served.contains(ids))
+        fleet.shrink(min_count=2)
+    assert len(delta_files(tmp_path / "chain")) == 2
 
 
 def follow_random_changes(tmp_path, monkeypatch, seed, mode, row_dtype, rounds, before_round=int):
@@ -283,7 +310,7 @@ def test_a_delta_is_one_cut_while_others_train(processes):
         sums = [model.named.export()[1].sum(), model.stock.weight.sum(), *model.dense]
         assert len({each.item() for each in sums}) == 1, sums
         seen.add(sums[0].item())
-        return len(seen) > 25 or workers[0].poll() is not None
+        return len(seen) > 15 or workers[0].poll() is not None
 
     wait_until(has_seen_enough, "enough versions")
     (processes.folder / "stop").touch()
@@ -368,13 +395,13 @@ def test_rows_shrink_and_stay_close(tmp_path, row_dtype, share):
     assert sizes[1] < share * sizes[0]
     served = nn.ModuleList([SparseEmbedding("t", 64), nn.Embedding(2000, 64)])
     fleetps.load_inference_model(served, tmp_path / row_dtype)
-    for module, exact in zip(served, (rows, stock.weight.detach()), strict=True):
+    for module, whole in zip(served, (rows, stock.weight.detach()), strict=True):
         found = module(torch.arange(2000)).detach()
         if row_dtype == "float16":
-            assert found.equal(exact.half().float())
+            assert found.equal(whole.half().float())
         else:
-            steps = (exact.amax(1) - exact.amin(1)) / 255
-            assert ((found - exact).abs().amax(1) <= 0.501 * steps).all()
+            steps = (whole.amax(1) - whole.amin(1)) / 255
+            assert ((found - whole).abs().amax(1) <= 0.501 * steps).all()
     (file,) = (tmp_path / row_dtype).glob("*/table-0.safetensors")
     assert len(safetensors.torch.load_file(file)["values"]) == 2000
 

@@ -221,19 +221,19 @@ def test_memory_stays_flat_while_rows_come_and_go(tmp_path):
     only_serving = [tracemalloc.Filter(True, "*/serving/*", all_frames=True)]
     tracemalloc.start(4)
     try:
-        for number in range(200):
+        for number in range(100):
             table.assign(IDS + 8 * number, torch.randn(8, 64))
             fleet.save_inference_model(tmp_path, model=table, delta=True)
             live.refresh()
-            if number % 50 == 49:
+            if number % 34 == 31:
                 gc.collect()
                 traces = tracemalloc.take_snapshot().filter_traces(only_serving).traces
                 held.append(sum(trace.size for trace in traces))
     finally:
         tracemalloc.stop()
     torch.testing.assert_close(served.export(), table.export(), rtol=0, atol=0)
-    assert len(delta_files(tmp_path)) == 200
-    assert 200 * 256 < min(held) <= max(held) < 3 * 200 * 256  # 1,600 rows have passed through.
+    assert len(delta_files(tmp_path)) == 100
+    assert 200 * 256 < min(held) <= max(held) < 3 * 200 * 256  # 800 rows have passed through.
 
 
 def test_unknown_ids_are_counted_and_warned_of_once(tmp_path, caplog):

@@ -6,6 +6,7 @@ calls can do neither: they take whole tensors, and give copies or a writable map
 
 import functools
 import json
+import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -25,6 +26,7 @@ WEIGHTS = "weights.safetensors"
 
 _HEADER_BYTES = 512  # The header is padded to this, with its length, so the tensors are aligned.
 _COUNTED_AT_ONCE = 1 << 20
+_SYNCED_BYTES = 32 << 20  # A delta's fsync would wait behind more unwritten pages than these.
 _TYPE_NAMES = {"float32": "F32", "float16": "F16", "uint8": "U8"}
 
 
@@ -74,16 +76,23 @@ def write_table(
 ) -> int:
     """Takes ids with their encoded rows, and returns their number. Its memory is bounded."""
     with path.open("xb") as file, tempfile.TemporaryFile(dir=path.parent) as scratch:
-        sorter = IdSorter(scratch)
+        sorter, unsynced = IdSorter(scratch), 0
+
+        def write(array: Numbers) -> None:
+            nonlocal unsynced
+            if (unsynced := unsynced + file.write(array.data)) >= _SYNCED_BYTES:
+                os.fdatasync(file.fileno())
+                unsynced = 0
+
         file.seek(_HEADER_BYTES)
         for ids, values in pieces:
             sorter.add(ids)
-            file.write(values.data)
+            write(values)
         header, _, at = _layout(rows := sorter.count, dim, row_dtype)
         for ids, positions in sorter.in_order():
             for start, part in ((at, ids), (at + 8 * rows, positions)):
                 file.seek(_HEADER_BYTES + start)
-                file.write(part.data)
+                write(part)
             at += ids.nbytes
         file.seek(0)
         file.write(header)
