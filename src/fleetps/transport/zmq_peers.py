@@ -42,14 +42,14 @@ class PeerSockets:
         self._refusals: deque[str] = deque()
 
     def send(self, endpoint: str, message: ToPeer) -> None:
-        """It copies the message's arrays."""
+        """The message's large arrays must stay as they are until it has been acknowledged."""
         try:
             *frames, last = codec.encode(message)
             connection = self._connections.get(endpoint) or self._connect(endpoint)
             connection.used_at = time.monotonic()
             for frame in frames:
-                connection.dealer.send(frame, NOW_WITH_MORE)
-            connection.dealer.send(last, NOW)
+                connection.dealer.send(frame, NOW_WITH_MORE, copy=False)
+            connection.dealer.send(last, NOW, copy=False)
         except zmq.Again:  # The queue is full. Only a first frame can fail, so nothing was sent.
             pass
         except (zmq.ZMQError, codec.MalformedMessageError, MemoryError) as error:

@@ -49,7 +49,7 @@ class Primary(Dispatcher):
         super().__init__(shard, options, files, may_restore)
         self.index = 0  # That of the last entry.
         # The entries that some follower lacks. Their arrays may lie in a worker's shared block,
-        # which stays as it is until the reply has gone.
+        # which stays as it is until the reply has gone, and so until every follower has them.
         self.tail: deque[r.Entry] = deque()
         self.problem: str | None = None
         self.why_stalled = ""  # What keeps the map from changing, if anything does.
