@@ -91,6 +91,8 @@ class ClusterScenario(Scenario):
             total = None
         if not (self.killed or world.given_up):
             assert total == (1 << self.workers) - 1, f"a collective gave {total}"
+        if self.rolls_back:  # A geo worker's local steps must be in the checkpoint.
+            job.barrier()
 
     def has_restart(self):
         return False  # No failover may make a save fail.
