@@ -28,6 +28,11 @@ def _zipf() -> tuple[np.ndarray, np.ndarray]:
     return mass / mass[-1], np.random.default_rng(0).permutation(IDS_A_SLOT)
 
 
+def by_popularity() -> np.ndarray:
+    """The ids of the first slot, the most frequent first."""
+    return _zipf()[1]
+
+
 def make_batches(count: int, *seed: int) -> Batch:
     """Ids follow Zipf(1.1). Labels depend on them, so the loss falls only if updates arrive."""
     (mass, scatter), rng = _zipf(), np.random.default_rng(seed)

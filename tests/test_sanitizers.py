@@ -16,8 +16,8 @@ LIMIT_S = 900
 @pytest.mark.parametrize(
     ("sanitizers", "suites"),
     [
-        ("address,undefined,float-cast-overflow", ["stress", *CUDA_SUITES]),
-        ("thread", ["stress"]),  # Here a block's hundreds of threads would take minutes.
+        ("address,undefined,float-cast-overflow", ["stress", "disk", *CUDA_SUITES]),
+        ("thread", ["stress", "disk"]),  # A CUDA block's hundreds of threads would take minutes.
     ],
     ids=["address", "thread"],
 )
@@ -31,9 +31,9 @@ def test_the_native_tests_pass_under(sanitizers, suites, tmp_path):
 
     compiler = ["g++", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-pthread"]
     flags = ["-std=c++20", "-Wno-deprecated", "-g1", "-fopenmp-simd", f"-I{NATIVE}", f"-I{CSRC}"]
-    flags += ["-DWITHOUT_CUDA"] * (suites == ["stress"])
+    flags += ["-DWITHOUT_CUDA"] * (CUDA_SUITES[0] not in suites)
     sources = [NATIVE / f"{name}.cpp" for name in ("main", *suites)]
-    run(*compiler, *flags, "-c", *CSRC.glob("cpu/*.cpp"), *sources)
+    run(*compiler, *flags, "-c", *CSRC.glob("cpu/*.cpp"), *CSRC.glob("disk/*.cpp"), *sources)
     # With -rdynamic, the kernels find the stress test's stand-in for OpenMP.
     run(*compiler, *tmp_path.glob("*.o"), "-rdynamic", "-ldl", "-o", "native")
     assert re.findall(r"(\w+): [1-9]\d+ cases", run("./native", *suites)) == suites

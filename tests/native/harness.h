@@ -17,6 +17,7 @@
 int cuda_sampler();
 int cuda_worker();
 int cuda_tables();
+int disk();
 int stress();
 
 // Random rows, a third of whose entries have no mass, in memory that ends with the last one.

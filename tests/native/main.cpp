@@ -5,6 +5,7 @@
 
 int main(int count, char** names) {
   const std::map<std::string, int (*)()> suites = {
+      {"disk", disk},
       {"stress", stress},
 #ifndef WITHOUT_CUDA
       {"cuda_sampler", cuda_sampler},

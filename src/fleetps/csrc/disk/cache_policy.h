@@ -1,7 +1,7 @@
 // Chooses which of a table's rows leave RAM. It keeps a byte for each row number. Not thread-safe.
 //
-// A clock hand passes over the rows. One that was used since the last lap gets a credit of laps in
-// proportion to its updates, and leaves when that has run out. A row that was fetched for a lookup
+// A clock hand passes over the rows. One that was used since the last lap gets a credit of laps,
+// which grows with its updates, and leaves when that has run out. A row that was fetched for a lookup
 // is on probation until it is pushed or read again. Such rows leave first, so a pass over the whole
 // table replaces only its own rows.
 #pragma once
@@ -62,25 +62,21 @@ class CachePolicy {
     return unused;
   }
 
-  // Moves the hand on by up to `steps`, which it counts down, until it has found `most` rows.
+  // Moves the hand on by up to `steps`, which it counts down, until it has found `most` rows. If a
+  // long stretch has none, it gives up that stretch's least updated row, so that no call takes long.
   Numbers sweep(int64_t& steps, size_t most, bool takes_only_clean) {
     Numbers victims;
     steps = std::min<int64_t>(steps, states_.size());
-    for (; steps > 0 && victims.size() < most; --steps, ++hand_) {
-      if (hand_ >= states_.size()) hand_ = 0;
-      uint8_t& state = states_[hand_];
-      if (takes_only_clean) {
-        if (state & kIsClean) victims.push_back(hand_);
-      } else if ((state & kCredit) > 1) {
-        --state;
-      } else if (const RowHeader& row = directory_.header(hand_); !row.live) {
-        state = 0;
-      } else if ((state & kCredit) == 0) {
-        state |= static_cast<int>(std::clamp(kLapsAnUpdate * row.updates / typical_, 1., 31.));
-      } else {
-        victims.push_back(hand_);
-        typical_ += (std::clamp<double>(row.updates, 1, 4 * typical_) - typical_) / 1024;
-      }
+    for (int64_t passed = 0; steps > 0 && victims.size() < most; --steps, ++hand_) {
+      if (hand_ >= states_.size()) hand_ = passed = 0;
+      uint32_t victim = (takes_only_clean ? is_clean(hand_) : has_run_out(hand_)) ? hand_ : kNoRow;
+      if (victim == kNoRow && (takes_only_clean || ++passed < kMaxPassed)) continue;
+      if (victim == kNoRow) victim = least_updated(hand_ + 1 - kMaxPassed, hand_ + 1);
+      passed = 0;
+      if (victim == kNoRow) continue;
+      victims.push_back(victim);
+      const double updates = directory_.header(victim).updates;
+      typical_ += (std::clamp(updates, 1., 4 * typical_) - typical_) / 1024;
     }
     return victims;
   }
@@ -88,7 +84,27 @@ class CachePolicy {
  private:
   // A credit of 0 says that the row has been used since the hand last came by.
   static constexpr uint8_t kCredit = 0x1f, kOnProbation = 0x20, kHasEntry = 0x40, kIsClean = 0x80;
-  static constexpr double kLapsAnUpdate = 2;
+  static constexpr int64_t kMaxPassed = 128;
+
+  // Ages the row by a lap.
+  bool has_run_out(uint32_t number) {
+    uint8_t& state = states_[number];
+    if ((state & kCredit) > 1) return --state, false;
+    const RowHeader& row = directory_.header(number);
+    if (!row.live) return state = 0, false;
+    if (state & kCredit) return true;
+    state |= static_cast<int>(std::clamp(12 * (row.updates / typical_ - 1), 1., 31.));
+    return false;
+  }
+
+  uint32_t least_updated(uint32_t first, uint32_t last) const {
+    uint32_t least = kNoRow, updates = UINT32_MAX;
+    for (uint32_t number = first; number < last; ++number) {
+      const RowHeader& row = directory_.header(number);
+      if (row.live && row.updates < updates) least = number, updates = row.updates;
+    }
+    return least;
+  }
 
   const Directory& directory_;
   std::vector<uint8_t> states_;

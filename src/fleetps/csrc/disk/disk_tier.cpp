@@ -11,6 +11,8 @@ constexpr int64_t kReadDeadlineS = 60;
 constexpr int64_t kReadsASecond = 100;  // A batch gets more time, as if the disk were this slow.
 constexpr size_t kMaxBatchesAhead = 64;
 constexpr int64_t kReadAtOnceBytes = 8 << 20;
+constexpr double kSteadyHeadroomBytes = 32 << 20;
+constexpr int64_t kTruncatedAtOnceBytes = 1 << 20;
 constexpr double kSweptShare = 1. / 1024;  // Of a table's rows, each time that its turn comes.
 constexpr int kMaxCollectedWhenStuck = 256, kMaxRounds = 4;
 
@@ -69,7 +71,7 @@ DiskTier::Usage DiskTier::usage() const {
 // So much of the limit is kept as free row numbers, for the rows that the next calls bring in.
 int64_t DiskTier::headroom() const {
   const double limit = limit_->limit;
-  return std::min(limit / 4, std::max(limit / 64, 3 * burst_bytes_));
+  return std::min(limit / 4, std::max(std::min(limit / 64, kSteadyHeadroomBytes), 3 * burst_bytes_));
 }
 
 int64_t DiskTier::ram_bytes() {
@@ -212,7 +214,8 @@ void DiskTier::settle(bool is_after_lookup) {
   burst_bytes_ = std::max<double>(0.99 * burst_bytes_, used.rows - settled_bytes_);
   settled_bytes_ = used.rows;
   const int64_t target = limit_->limit - headroom();
-  if (!is_spilling_ && used.ram <= target) return;
+  // Spilling begins early enough to leave room for the policies' byte a row.
+  if (!is_spilling_ && used.ram + used.ram / Directory::kRowOverheadBytes <= target) return;
   is_spilling_ = true;
   try {
     for (RowCache* cache : caches_) {
@@ -267,7 +270,8 @@ bool DiskTier::truncate() {
     RowCache* loosest = *std::max_element(caches_.begin(), caches_.end(), [&](auto a, auto b) {
       return free_bytes(a) < free_bytes(b);
     });
-    const int64_t bytes = std::min(over + headroom() / 4 + loosest->row_bytes(), free_bytes(loosest));
+    const int64_t more = std::min(headroom() / 4, kTruncatedAtOnceBytes) + loosest->row_bytes();
+    const int64_t bytes = std::min(over + more, free_bytes(loosest));
     if (bytes == 0 || !loosest->truncate(bytes / loosest->row_bytes())) return false;
   }
   return true;
