@@ -8,6 +8,7 @@ from fleetps.protocol.messages import Changed, TableVersion
 from fleetps.protocol.specs import Floats, Ids
 
 _SCANNED_AT_ONCE = 1 << 22  # So many rows' steps are compared in about ten milliseconds.
+_MAX_PARTS = 256
 _RECORD_FLOATS = 1 << 20
 _ROW_KIND = 2  # A record of this kind, or a higher one, has a row. See csrc/sparse_table.h.
 
@@ -20,15 +21,17 @@ def read_changed(
     max_rows: int,
 ) -> Changed:
     """Each row knows the step of its last change, so the table keeps no list of changes."""
-    within_steps, last = None, first + max_rows
+    within_steps = None
     if since and since.epoch == now.epoch:
         # An edit takes no step, so after one the rows of the step at `since` count too.
         within_steps = now.step - since.step + (now.edits != since.edits)
-        last = first + max(max_rows, _SCANNED_AT_ONCE)
-    if within_steps == 0:
-        first = last = table.end
-    if len(ids := table.scan(first, last, within_steps)) > max_rows:
-        ids = table.scan(first, last := first + max_rows, within_steps)
+    parts, found, last = [np.empty(0, np.int64)], 0, table.end if within_steps == 0 else first
+    stop = min(table.end, first + _SCANNED_AT_ONCE)
+    # No row is scanned twice, and no part can take the piece over `max_rows`.
+    while last < stop and 2 * found < max_rows and len(parts) <= _MAX_PARTS:
+        parts.append(table.scan(last, last := last + max_rows - found, within_steps))
+        found += len(parts[-1])
+    ids = np.concatenate(parts)
     return Changed(ids, table.read(ids, 0, True), last if last < table.end else None, now)
 
 
