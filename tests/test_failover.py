@@ -226,7 +226,7 @@ def test_a_shard_with_no_copy_left_comes_from_its_save_or_is_an_error(
     cluster.kill(victim)
     if saves:
         assert table(ids).equal(rows)
-        assert "was restarted, and came back from" in caplog.text
+        assert "had no copy left, and came back from" in caplog.text
     else:
         with pytest.raises(fleetps.ServerUnavailableError, match="has lost its tables"):
             table(ids)
@@ -308,3 +308,65 @@ def test_rows_on_disk_move_and_a_backup_takes_over_from_a_failed_disk(processes,
     fleet.init()
     torch.testing.assert_close(train(disturb), expected, rtol=0, atol=0)
     assert re.search("is now served by server 1 .* cannot be read", server.output)
+
+
+def test_a_server_with_the_only_copies_waits_for_another_before_it_ends(processes):
+    cluster = Cluster(processes, 1, *TWO_COPIES, FLEETPS_FAILOVER_S="30")
+    late = cluster.add()
+    job, first = summing(cluster), next(iter(cluster.servers))
+    cluster.servers[late].send_signal(signal.SIGTERM)
+    cluster.servers.pop(late).finish()
+    (leaving := cluster.servers.pop(first)).send_signal(signal.SIGTERM)
+    wait_until(lambda: "waits for another server" in leaving.output, "it says why it stays")
+    cluster.add(endpoint=late)
+    assert "has handed all its shards on" in leaving.finish()
+    job.train()
+    job.finish()
+
+
+def test_a_server_that_ends_with_the_only_copies_of_a_running_job_fails(processes, monkeypatch):
+    cluster = Cluster(processes, 1, "--shards=2")
+    cluster.connect(monkeypatch)
+    fleet.init(strategy=exact(timeout_s=1))
+    fleetps.SparseEmbedding("rows", 1).assign(torch.arange(5), torch.ones(5, 1))
+    (server,) = cluster.servers.values()
+    server.send_signal(signal.SIGTERM)
+    assert "ends with the only copies of shards [0, 1]" in server.finish(succeeds=False)
+
+
+def replace_the_server(cluster):
+    (old,) = cluster.servers
+    cluster.add()
+    cluster.settle()
+    cluster.servers[old].send_signal(signal.SIGTERM)
+    cluster.servers.pop(old).finish()
+
+
+def restart_the_server(cluster):
+    ((endpoint, server),) = cluster.servers.items()
+    server.send_signal(signal.SIGTERM)
+    server.finish()
+    cluster.add(endpoint=endpoint)
+
+
+def test_a_shard_that_has_only_moved_is_in_the_last_save(processes, monkeypatch):
+    cluster = Cluster(processes, 1, "--shards=2", "--checkpoint-dir=.", "--save-every=inf")
+    cluster.connect(monkeypatch)
+    table = fleetps.SparseEmbedding("rows", 1)
+    table.assign(ids := torch.arange(50), rows := torch.randn(50, 1))
+    replace_the_server(cluster)
+    restart_the_server(cluster)
+    assert table(ids).equal(rows)
+
+
+def test_a_worker_resumes_on_a_shard_that_has_moved_since_its_restore(processes):
+    cluster = Cluster(processes, 1, "--shards=2", "--checkpoint-dir=.", "--save-every=inf")
+    job = Summing(processes, workers := cluster.workers(1, Summing.SCRIPT, "async", 1000))
+    workers[0].send_signal(signal.SIGSTOP)
+    restart_the_server(cluster)
+    cluster.settle()
+    replace_the_server(cluster)
+    workers[0].send_signal(signal.SIGCONT)
+    job.train()
+    job.finish()
+    assert "It has lost 0 updates" in job.output

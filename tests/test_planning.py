@@ -111,3 +111,12 @@ def test_a_new_server_takes_only_its_share_and_only_what_fits():
     small = cluster.add("e", limit=2.5 * SHARD_BYTES)
     cluster.settle()
     assert sum(small in owners.since for owners in cluster.known.shards) == 2
+
+
+def test_a_server_with_anothers_endpoint_takes_its_shards_at_once_only_on_its_machine():
+    for machine, takes_them in (("a", True), ("b", False)):
+        cluster = Planned(1, 2, "a", random.Random(0))
+        name = cluster.add(machine)
+        cluster.entries[name] = replace(cluster.entries[name], endpoint="host0:1")
+        proposed, _ = planning.plan(cluster.known, cluster.view(name))
+        assert [owners.primary == name for owners in proposed.shards] == [takes_them] * 2

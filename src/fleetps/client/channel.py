@@ -46,6 +46,7 @@ class Channel:
     ) -> None:
         self.server = placement.owners[shard]
         self.name = f"server {self.server} at {transport.endpoints[self.server]}"
+        self.what_was_lost = f"{self.name} was restarted"  # This is how its tables can go missing.
         self.last_seq = 0
         self.heard_at = 0.0  # When the shard last showed that it works on this worker's requests.
         self.waiting: str | None = None  # Why the shard holds a request, as it last said.
@@ -63,6 +64,7 @@ class Channel:
         """The next report comes from that server, and has all sent again that it lacks."""
         self.server, self.name, self.waiting, self.is_stalled = server, name, None, False
         self.heard_at = self._transport.now()
+        self.what_was_lost = f"shard {self._address[2]}, which is now on {name}, had no copy left"
 
     def owes(self, seq: int) -> bool:
         return seq in self._unanswered
@@ -133,7 +135,7 @@ class Channel:
             self._resume.counts = replace(seen, updates=max(updates, 0), edits=max(edits, 0))
         others = f", and {restart.edits} other changes such as assign()," if restart.edits else ""
         log.warning(
-            "%s was restarted, and came back from %s. It has lost %d updates%s that worker %d "
+            "%s, and came back from %s. It has lost %d updates%s that worker %d "
             "knew of. Training goes on.",
-            self.name, restart.source, restart.updates, others, self._address[0],
+            self.what_was_lost, restart.source, restart.updates, others, self._address[0],
         )  # fmt: skip

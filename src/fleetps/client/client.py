@@ -129,6 +129,9 @@ class Client:
     def name_server_of(self, shard: int) -> str:
         return self._channels[shard].name
 
+    def explain_loss_of(self, shard: int) -> str:
+        return self._channels[shard].what_was_lost
+
     def follow(self, newer: ClusterMap) -> None:
         """Takes up a map that comes from the register, in case no known server is left to tell."""
         with self._lock:

@@ -151,8 +151,8 @@ class _Planner:
         entry, held = self._view.entry, self.servers.get(self._me)
         if held and held == replace(entry, index=held.index):
             return
-        for name, other in self.servers.items():
-            if name != self._me and other.endpoint == entry.endpoint:
+        for name, other in () if held else self.servers.items():
+            if other.endpoint == entry.endpoint:
                 self.servers[name] = replace(other, is_gone=True)
                 self._down[name] = "has been restarted"
         taken = {e.index for name, e in self.servers.items() if name != self._me and not e.is_gone}
@@ -254,7 +254,9 @@ class _Planner:
     def _if_orphaned(self, shard: int, owners: Owners) -> None:
         if not all(self.servers[name].is_gone for name in owners.holders):
             return
-        is_its_successor = self.servers[owners.primary].endpoint == self._view.entry.endpoint
+        # On another machine the same endpoint proves nothing, so that server gets time to object.
+        was, entry = self.servers[owners.primary], self._view.entry
+        is_its_successor = (was.endpoint, was.machine) == (entry.endpoint, entry.machine)
         if not self._leaves(self._me) and (is_its_successor or shard in self._view.restorable):
             self._start_again(shard)
 

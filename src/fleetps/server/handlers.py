@@ -16,7 +16,7 @@ from fleetps.server.waiting import ParkedRequests
 from fleetps.storage import sparse
 from fleetps.storage.deltas import DeltaReader
 from fleetps.storage.mutations import AddSparse, ApplyPush
-from fleetps.storage.shard import Shard, lost_tables_error
+from fleetps.storage.shard import Shard
 
 Outcome = m.Reply | WaitCondition
 
@@ -91,7 +91,7 @@ class Handlers:
         shard, counts = self._shard, resume.counts or m.Counts()
         if (restored := self._autosave.restored) is None:
             shard.has_lost_tables |= shard.table_count == 0
-            raise lost_tables_error()
+            raise shard.lost_tables_error()
         restart = restored.compare(counts, probe.number)
         for request in resume.setup:
             if isinstance(request, m.Create):

@@ -48,7 +48,7 @@ class Node:
     def join(self, seat: Seat) -> None:
         """From now on the cluster's map says which shards it serves."""
         self.cluster = Cluster(seat, self.memory, self.options, self._files)
-        self.departure = Departure(self.cluster, self.options.failover_s)
+        self.departure = Departure(self.cluster, self.options)
         self.shards = self.cluster.copies.serving
 
     def adopt(self, placement: Placement, server: int) -> None:

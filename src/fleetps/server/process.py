@@ -104,6 +104,8 @@ class Server:
                 self._sockets.sweep()
                 if self._exporter:
                     self._exporter.status = loop.status()
+            if self.node.cluster and self.node.cluster.failure:
+                raise self.node.cluster.failure
             if done(self.node, now):
                 return
 

@@ -45,8 +45,8 @@ _NOBODY = Caller()
 
 
 class Shard:
-    def __init__(self, id: ShardId, memory: TableMemory) -> None:
-        self.id, self.memory = id, memory
+    def __init__(self, id: ShardId, memory: TableMemory, is_in_cluster: bool = False) -> None:
+        self.id, self.memory, self.is_in_cluster = id, memory, is_in_cluster
         self.dense: dict[str, DenseTable] = {}
         self.sparse: dict[str, _native.SparseTable] = {}
         self.specs: dict[str, TableSpec] = {}
@@ -102,7 +102,7 @@ class Shard:
     def check(self, push: m.Push, pull: m.Pull) -> None:
         """Refuses an update whole, before any of it is applied."""
         if push and self.has_lost_tables:
-            raise lost_tables_error()
+            raise self.lost_tables_error()
         settings = self._native_settings(push)
         for dense in push.dense:
             self.dense[dense.key].check(dense.flags, dense.values)
@@ -146,6 +146,19 @@ class Shard:
                 f"{key} has {mine} on this worker, but {theirs} on the servers. ",
                 "Build it the same way on every worker, or give it another name.",
             )
+
+    def lost_tables_error(self) -> ServerUnavailableError:
+        advice = "With --checkpoint-dir and --save-every, a server comes back from its own save."
+        if self.is_in_cluster:
+            return ServerUnavailableError(
+                f"every copy of shard {self.id.number} is gone, so it has lost its tables. Stop "
+                f"all servers, start them and the job again, and load a checkpoint. {advice}"
+            )
+        return ServerUnavailableError(
+            "this server was restarted in the middle of a job, and has lost its tables. Start the "
+            "job again and load a checkpoint, or restart the server once more to train from "
+            f"nothing. {advice}"
+        )
 
     def mismatch_error(self, message: str, advice: str) -> ModelMismatchError:
         if not self.source:
@@ -400,14 +413,6 @@ class Shard:
 
     def _refusal(self, key: str, ids: int) -> FleetError:
         return self.memory.full_error(f"{key} has no room for {ids:,} new ids, which got no rows")
-
-
-def lost_tables_error() -> ServerUnavailableError:
-    return ServerUnavailableError(
-        "this server was restarted in the middle of a job, and has lost its tables. Start the job "
-        "again and load a checkpoint, or restart the server once more to train from nothing. With "
-        "--checkpoint-dir and --save-every, a server comes back from its own save."
-    )
 
 
 def _require_finite(values: Floats, key: str) -> None:

@@ -179,11 +179,12 @@ class Worker:
         # A new process must not mistake a server that has lost its tables for a new one.
         if job_has_tables and any(welcome.is_blank for welcome in welcomes):
             # A table is on every shard before it is filled on any, so asking again has no race.
-            for name, tables in zip(names, router.broadcast(m.CountTables()), strict=True):
+            for shard, tables in enumerate(router.broadcast(m.CountTables())):
                 if not tables.value:
                     self.client.failure = ServerUnavailableError(
-                        f"{name} has no tables, but the job has: it was restarted, and has lost "
-                        "them. Start it with --restore, or start the job and all its servers again."
+                        f"{names[shard]} has no tables, but the job has: "
+                        f"{self.client.explain_loss_of(shard)}, and has lost them. Start it with "
+                        "--restore, or stop all the servers and start them and the job again."
                     )
                     raise self.client.failure
         counts = [counts_of(self._joining, shard) for shard in shards]

@@ -1,6 +1,7 @@
 """What a server does with checkpoints by itself: starting from one, and saving its own shards."""
 
 import logging
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
@@ -23,35 +24,36 @@ log = logging.getLogger(__name__)
 _CHECKED_AT_START_BYTES = 1 << 30
 
 
-class Restored:
+class Restored(NamedTuple):
     """The checkpoint that a shard has come back from."""
 
-    def __init__(self, root: Location, saved: Checkpoint) -> None:
-        self.name, self._saved = folder.name_save(root, saved), saved
+    name: str
+    counts: Counts  # `loaded` is that checkpoint's own id.
 
     def is_untrained(self, counts: Counts) -> bool:
-        return counts.updates == self._saved.updates
+        return counts.updates == self.counts.updates
 
     def compare(self, seen: Counts, probe: int) -> Restart:
         """Says how much of what a worker has `seen` is not in the checkpoint."""
-        saved = self._saved
-        if seen.loads > saved.era and seen.loaded != saved.id:
+        saved = self.counts
+        if seen.loads > saved.loads and seen.loaded != saved.loaded:
             raise ServerUnavailableError(
                 f"this server came back from {self.name}, which is from before the job's last "
                 "load_model. Restore a later one, or start the job again."
             )
-        if seen.loads < saved.era:  # The worker's counts are from before another worker's load.
+        if seen.loads < saved.loads:  # The worker's counts are from before another worker's load.
             return Restart(probe, self.name, 0, 0)
         lost = max(0, seen.updates - saved.updates), max(0, seen.edits - saved.edits)
         return Restart(probe, self.name, *lost)
 
 
 class Autosave:
-    def __init__(self, transfers: Transfers) -> None:
+    def __init__(self, transfers: Transfers, has_taken_over: bool) -> None:
         self.restored: Restored | None = None
         self._transfers, self._shard, self._options = transfers, transfers.shard, transfers.options
         self._origin = str(real(self._options.restore)) if self._options.restore else None
-        self._saved_state, self._loads = self._state(), 0
+        # The shard's server before this one may not have saved its last changes.
+        self._saved_state, self._loads = None if has_taken_over else self._state(), 0
         self._save_at: float | None = None
 
     @property
@@ -106,9 +108,10 @@ class Autosave:
             running = {worker.worker for worker in saved.workers if worker.running}
             transfers.registry.membership.interrupted = saved.run, running
             shard.counts = replace(shard.counts, loaded=saved.loaded)
-        self.restored = Restored(root, saved)
+        counts = Counts(saved.updates, saved.edits, saved.era, saved.id)
+        self.restored = Restored(folder.name_save(root, saved), counts)
         self._saved_state, self._loads = self._state(), saved.era
-        log.info("server %d of %d starts from %s", *shard.id, self.restored.name)
+        log.info("shard %d of %d starts from %s", *shard.id, self.restored.name)
         transfers.abandon()
         return Reply()
 
@@ -132,7 +135,7 @@ class Autosave:
                 files, saving.commit, root, [part], transfers.registry.worker_state
             )
             self._saved_state = state
-            log.info("server %d of %d saved %s", *shard, root)
+            log.info("shard %d of %d saved %s", *shard, root)
         except Exception:
             transfers.fence.enter(Phase.CLAIMED)
             yield from tasks.call(files, folders.keep_last, own, self._options.keep)

@@ -48,13 +48,17 @@ class CheckpointRunner:
         may_restore: bool,
     ) -> None:
         self._transfers = Transfers(shard, registry, sessions, waits, options, files)
-        self.fence, self.autosave = self._transfers.fence, Autosave(self._transfers)
+        self.fence, self.autosave = (
+            self._transfers.fence,
+            Autosave(self._transfers, not may_restore),
+        )
         self.history = self._transfers.history
         self.own_failure: FleetError | None = None  # That of its last restore or own save.
         self._membership = registry.membership
         self._running: dict[Process, _Running] = {}
         self._progressed_at: float | None = None
-        self._is_finishing = False
+        self._is_ending = self._is_finishing = False  # The second begins with its last save.
+        self.is_paused = False  # Another server may have the shard by now, and so its files too.
         if may_restore and (candidates := self.autosave.find_restorable()):
             self.fence.enter(Phase.RESTORING)
             self._running[ITSELF] = _Running(self.autosave.restore(candidates))
@@ -71,7 +75,11 @@ class CheckpointRunner:
     def idle_s(self) -> float:
         """How long the next call of `work` can wait."""
         waits = (each.is_asleep or each.pause is tasks.LATER for each in self._running.values())
-        return _POLL_S if all(waits) else 0
+        return _POLL_S if self._stands_still or all(waits) else 0
+
+    @property
+    def _stands_still(self) -> bool:
+        return self.is_paused and not self._is_ending
 
     def call_of(self, worker: int) -> Call[Any] | None:
         """The request of that worker's current process that is being worked on."""
@@ -88,6 +96,8 @@ class CheckpointRunner:
         return answers + self._advance(call.process, now)
 
     def work(self, now: float) -> list[Answer]:
+        if self._stands_still:
+            return []
         awake = [process for process, running in self._running.items() if not running.is_asleep]
         return [answer for process in awake for answer in self._advance(process, now)]
 
@@ -115,6 +125,7 @@ class CheckpointRunner:
         """
         if not self.autosave.is_on or self.fence.phase >= Phase.RESTORING:
             return True
+        self._is_ending = True
         if not (self._is_finishing or ITSELF in self._running or self.fence.holds_reads):
             self._is_finishing, self.own_failure = True, None
             self._give_up(list(self._running), "the server is stopping")

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 
 from fleetps.coordinator import planning
 from fleetps.coordinator.membership import State
+from fleetps.errors import ConfigurationError
 from fleetps.protocol import messages as m
 from fleetps.protocol import replication as r
 from fleetps.protocol.cluster_map import ClusterMap, ServerEntry
@@ -55,10 +56,12 @@ class Cluster:
         self.copies = Copies(self.me, memory, options, files)
         self.register_error: str | None = None
         self.is_finishing = False  # The server makes its last saves, and takes nothing on.
-        self.changed_at = 0.0  # When the map last changed.
+        self.failure: ConfigurationError | None = None  # The server must end with this.
         self._memory, self._options = memory, options
         self._liveness = Liveness(self.me, options.failover_s)
         self._liveness.follow_map(self.known)
+        servers = self.known.servers.items()
+        self._predecessors = [name for name, e in servers if e.endpoint == self.entry.endpoint]
         self._call: Future[ClusterMap] | None = None
         self._proposal: tuple[ClusterMap, list[planning.Reason]] | None = None
         self._must_plan = True
@@ -112,7 +115,7 @@ class Cluster:
             return []
         if isinstance(message, r.AboutShard):
             outgoing = self.copies.receive(message, now)
-            if type(message) is not r.Append and self.known.shards[message.shard :][:1]:
+            if type(message) is not r.Append and message.shard in self.copies.all:
                 self._must_plan |= self._is_changing(message.shard)
             return outgoing
         if type(message) is m.AskMap:
@@ -212,17 +215,16 @@ class Cluster:
     def _follow(self, newer: ClusterMap, now: float) -> Outgoing:
         if newer.id != self.known.id or newer.version <= self.known.version or self.is_finishing:
             return []
-        before, self.known, self.changed_at, self._must_plan = self.known, newer, now, True
+        before, self.known, self._must_plan = self.known, newer, True
         if entry := newer.servers.get(self.me):
             self._memory.server = entry.index
-        for shard, (then, owners) in enumerate(zip(before.shards, newer.shards, strict=False)):
-            for name in (
-                set(then.followers) - owners.since.keys() if then.primary == self.me else ()
-            ):
-                self._losses[key := (shard, name)] += 1
-                wait_s = min(2 ** min(self._losses[key], 10) / 4, _LONGEST_AVOIDED_S)
-                self._avoided_until[key] = now + wait_s
-        self._losses = Counter({k: n for k, n in self._losses.items() if k[1] in newer.servers})
+            if any(not newer.servers[n].is_gone for n in self._predecessors if n in newer.servers):
+                self.is_finishing = True
+                self.failure = ConfigurationError(
+                    f"a server on another machine has the endpoint {entry.endpoint} too. Give "
+                    "each a --bind with the address by which the others reach it."
+                )
+        self._avoid_dropouts(before, now)
         outgoing = self._heartbeats(self._liveness.follow_map(newer))
         outgoing += self.copies.follow_map(newer, now)
         if newer.endpoints != before.endpoints:
@@ -230,6 +232,18 @@ class Cluster:
             if COORDINATOR in self.copies.serving:  # Workers connect before they have to.
                 outgoing += self.copies.tell_workers(COORDINATOR)
         return outgoing
+
+    def _avoid_dropouts(self, before: ClusterMap, now: float) -> None:
+        """A server that keeps losing a copy is sent it ever more rarely."""
+        known = self.known
+        for shard, (then, owners) in enumerate(zip(before.shards, known.shards, strict=False)):
+            was_needed = then.incoming or len(then.holders) <= known.replicas
+            if then.primary == self.me and was_needed:
+                for name in set(then.followers) - owners.since.keys():
+                    self._losses[key := (shard, name)] += 1
+                    wait_s = min(2 ** min(self._losses[key], 10) / 4, _LONGEST_AVOIDED_S)
+                    self._avoided_until[key] = now + wait_s
+        self._losses = Counter({k: n for k, n in self._losses.items() if k[1] in known.servers})
 
     def _wanted_shards(self, now: float) -> int:
         """Servers that start together with the first worker get a moment to come."""
@@ -267,7 +281,12 @@ class Cluster:
             if now < since + options.failover_s:
                 continue
             folder = options.folder if options.save_every_s else None
-            if not folder or folders.own_saves(folders.own_folder(folder, ShardId(shard, total))):
+            is_successor = self._primary_of(shard) in self._predecessors
+            if (
+                is_successor
+                or not folder
+                or folders.own_saves(folders.own_folder(folder, ShardId(shard, total)))
+            ):
                 return [shard]
             self._orphaned_at[shard] = now
             log.warning(

@@ -49,7 +49,7 @@ class Copies:
                 continue
             copy, self._links[shard] = self.all.get(shard), links
             if copy is None:
-                tables = Shard(ShardId(shard, len(known.shards)), self._memory)
+                tables = Shard(ShardId(shard, len(known.shards)), self._memory, is_in_cluster=True)
                 copy = self.all[shard] = Backup(tables, self._options, self._files, links)
             elif type(copy) is Primary and before and before.owners.epoch != owners.epoch:
                 copy = self._demote(copy, links)

@@ -16,6 +16,7 @@ from fleetps.coordinator.registry import RegistrationState
 from fleetps.protocol import messages as m
 from fleetps.protocol import replication as r
 from fleetps.protocol.specs import Bytes
+from fleetps.server.checkpoints.autosave import Restored
 from fleetps.server.checkpoints.fence import ITSELF, Phase
 from fleetps.server.dispatcher import Dispatcher
 from fleetps.server.session import Session, Sessions
@@ -32,6 +33,7 @@ class _Rest(msgspec.Struct):
     history: HistoryState
     leader: m.Process | None  # It has claimed a save or a load, and has yet to release it.
     worker_files: list[str]
+    restored: Restored | None
 
 
 class SectionWriter:
@@ -55,6 +57,7 @@ class SectionWriter:
                 checkpoints.history.export(),
                 None if checkpoints.fence.owner == ITSELF else checkpoints.fence.owner,
                 list(registry.worker_state),
+                checkpoints.autosave.restored,
             ),
         }
         encoded = {name: msgspec.msgpack.encode(part) for name, part in parts.items()}
@@ -158,6 +161,7 @@ class JobState:
         # A geo worker that a tracker does not know is sent every row once.
         dispatcher.shard.trackers = {key: ChangeTracker() for key in rest.tracked}
         dispatcher.checkpoints.history.install(rest.history)
+        dispatcher.checkpoints.autosave.restored = rest.restored
         if rest.leader:
             dispatcher.checkpoints.fence.enter(Phase.CLAIMED)
             dispatcher.checkpoints.fence.owner = rest.leader

@@ -18,8 +18,8 @@ from fleetps.storage.dense import Allocate
 from fleetps.storage.observers import Applied
 from fleetps.storage.shard import Shard
 
-# A read is answered at once only if every follower has answered a message this recent. So a
-# primary that has been replaced without knowing it gives no value that is older than this.
+# A primary answers a lookup at once, and touches checkpoints, only if every follower has answered
+# a message this recent. So one that has been replaced without knowing it does neither for long.
 FRESH_S = 1.0
 _PIECES_IN_FLIGHT = 4
 
@@ -116,14 +116,15 @@ class Primary(Dispatcher):
     def handle(
         self, peer: bytes, message: m.FromWorker, allocate: Allocate, now: float
     ) -> Outgoing:
-        if self.problem:
-            return []
-        is_lookup = type(message) is m.Envelope and type(message.request) is m.Lookup
+        request = message.request if type(message) is m.Envelope else None
+        if self.problem or (isinstance(request, m.Transfer) and not self._is_fresh(now)):
+            return []  # The worker sends it again.
         self._has_news |= type(message) is m.Probe and message.resume is not None
         outgoing = super().handle(peer, message, allocate, now)
-        return self._replicate(outgoing, now, message if is_lookup else None)
+        return self._replicate(outgoing, now, message if type(request) is m.Lookup else None)
 
     def work(self, now: float) -> Outgoing:
+        self.checkpoints.is_paused = not self._is_fresh(now)
         return self._replicate(super().work(now), now)
 
     def run_due(self, now: float) -> Outgoing:
@@ -210,8 +211,7 @@ class Primary(Dispatcher):
                 self._check_storage(message.reply)
         if self.problem:
             return []
-        waited = [each for each in self._followers.values() if each.reader is None]
-        is_fresh = all(now - each.heard_at < FRESH_S for each in waited)
+        is_fresh = self._is_fresh(now)
         has_responses = any(type(message) is m.Response for _, message in outgoing)
         ready = self._log(now, is_needed=has_responses and not is_fresh)
         for peer, message in outgoing:
@@ -226,6 +226,10 @@ class Primary(Dispatcher):
                 assert isinstance(peer, bytes)
                 self._withheld.append((self.index, peer, message))
         return ready + self._release()
+
+    def _is_fresh(self, now: float) -> bool:
+        waited = (f for f in self._followers.values() if not (f.reader or f.is_outdated))
+        return all(now - follower.heard_at < FRESH_S for follower in waited)
 
     def _is_to(self, peer: bytes | str, request: m.FromWorker) -> bool:
         return self.membership.members[request.worker].peer == peer
