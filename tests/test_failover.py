@@ -124,8 +124,9 @@ def test_training_goes_on_while_the_register_is_down_and_failover_waits(processe
 def test_a_stalled_worker_learns_of_the_backup_and_the_register(processes, monkeypatch):
     cluster = Cluster(processes, 2, "--replicas=2", "--shards=1")
     cluster.connect(monkeypatch)
-    fleet.init(strategy=exact(timeout_s=3))
+    fleet.init()
     table = fleetps.SparseEmbedding("rows", 2)
+    fleet.distributed_optimizer(torch.optim.SGD(table.parameters()), exact(timeout_s=4))
     table.assign(torch.arange(3), torch.ones(3, 2))
     ((_, backup),) = cluster.owners()
     cluster.etcd.members[0].send_signal(signal.SIGKILL)
@@ -324,11 +325,9 @@ def test_a_server_with_the_only_copies_waits_for_another_before_it_ends(processe
     job.finish()
 
 
-def test_a_server_that_ends_with_the_only_copies_of_a_running_job_fails(processes, monkeypatch):
+def test_a_server_that_ends_with_the_only_copies_of_a_running_job_fails(processes):
     cluster = Cluster(processes, 1, "--shards=2")
-    cluster.connect(monkeypatch)
-    fleet.init(strategy=exact(timeout_s=1))
-    fleetps.SparseEmbedding("rows", 1).assign(torch.arange(5), torch.ones(5, 1))
+    Summing(processes, cluster.workers(1, Summing.SCRIPT, "async", 1000))
     (server,) = cluster.servers.values()
     server.send_signal(signal.SIGTERM)
     assert "ends with the only copies of shards [0, 1]" in server.finish(succeeds=False)
