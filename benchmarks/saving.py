@@ -7,6 +7,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from multiprocessing.synchronize import Event
 from pathlib import Path
 
@@ -26,8 +27,7 @@ ROWS, BATCHES, QUIET_S = 20_000_000, 1000, 2.0
 
 def join(rank: int, endpoint: str) -> tuple[Tower, fleetps.SparseEmbedding, torch.optim.Optimizer]:
     os.environ.update(RANK=str(rank), WORLD_SIZE="2")
-    fleet.init(servers=[endpoint])
-    del os.environ["RANK"], os.environ["WORLD_SIZE"]
+    fleet.init(servers=[endpoint], strategy=fleet.DistributedStrategy(timeout_s=60))
     tower, table = Tower(), fleetps.SparseEmbedding("t0", ctr26.DIM)
     adam = torch.optim.Adam([*table.parameters(), *tower.parameters()], ctr26.LR)
     return tower, table, fleet.distributed_optimizer(adam)
@@ -48,7 +48,8 @@ def train(endpoint: str, stop: Event, path: Path) -> None:
     fleet.stop_worker()
 
 
-def measure(rounds: int, folder: Path, endpoint: str, pid: int, name: str) -> Iterator[Result]:
+def measure(rounds: int, folder: Path, endpoint: str, pid: int, name: str) -> list[Result]:
+    torch.set_num_threads(1)
     context, times = multiprocessing.get_context("spawn"), []
     stop, path = context.Event(), folder / "steps.npy"
     (trainer := context.Process(target=train, args=(endpoint, stop, path), daemon=True)).start()
@@ -73,10 +74,12 @@ def measure(rounds: int, folder: Path, endpoint: str, pid: int, name: str) -> It
         before, first, last = ends.searchsorted([began - QUIET_S, began, ended])
         longest.append(np.diff(ends[first - 1 : last + 1]).max())
         speed.append((last - first) / (ended - began) / ((first - before) / QUIET_S))
-    yield Result(f"{name}: seconds for the save", [ended - began for began, ended in times])
-    yield Result(f"{name}: the longest step meanwhile, s", [max(longest)], at_most=0.2)
-    yield Result(f"{name}: the speed meanwhile", speed, 0.6)
-    yield Result(f"{name}: more resident memory, GB", [(peak_bytes(pid) - resident) / 1e9])
+    return [
+        Result(f"{name}: seconds for the save", [ended - began for began, ended in times]),
+        Result(f"{name}: the longest step meanwhile, s", [max(longest)], at_most=0.2),
+        Result(f"{name}: the speed meanwhile", speed, 0.6),
+        Result(f"{name}: more resident memory, GB", [(peak_bytes(pid) - resident) / 1e9]),
+    ]
 
 
 def run(rounds: int) -> Iterator[Result]:
@@ -86,5 +89,7 @@ def run(rounds: int) -> Iterator[Result]:
         with (
             tempfile.TemporaryDirectory() as folder,
             arena.server("--checkpoint-dir", folder, *flags) as (endpoint, pid),
+            ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as first_worker,
         ):
-            yield from measure(rounds, Path(folder), endpoint, pid, name)
+            measuring = first_worker.submit(measure, rounds, Path(folder), endpoint, pid, name)
+            yield from measuring.result()

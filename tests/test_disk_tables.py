@@ -202,9 +202,10 @@ def test_a_paused_scan_misses_no_row_while_rows_move_and_the_table_grows(disk, b
     old = np.arange(9000 if begins_in_ram else 30_000)
     fill(table, old, at_once=500)
     assert (table.disk_rows == 0) == begins_in_ram
-    first, found = 0, []
-    while first < table.end:
-        found.append(table.scan(first, first := min(first + 2500, table.end)))
+    first, found, has_more = 0, [], True
+    while has_more:
+        found.append(table.scan(first, first := first + 2500))
+        has_more = first < table.end
         assert len(found[-1]) <= 2500
         look_up([table], rng.choice(old, 1000))
         fill(table, np.unique(rng.choice(old, 500)))

@@ -150,6 +150,12 @@ class Index {
     const Segment old = segments_[i];
     Segment& fresh = segments_[i] = make_segment(i, doublings);
     fresh.size = old.size;
+    if (doublings < old.doublings) {
+      has_shrunk_ = true;
+      Pages::allow_huge_pages(old.slots, old.capacity * sizeof(Slot), false);
+    } else if (has_shrunk_) {
+      Pages::allow_huge_pages(fresh.slots, fresh.capacity * sizeof(Slot), true);
+    }
     for (const Slot* slot = old.slots; slot != old.slots + old.capacity; ++slot) {
       if (slot->value) *fresh.probe(slot->id) = *slot;
     }
@@ -160,6 +166,7 @@ class Index {
 
   std::array<Segment, kSegments> segments_;
   std::vector<Block> blocks_;  // By number of doublings.
+  bool has_shrunk_ = false;
 };
 
 }  // namespace fleetps

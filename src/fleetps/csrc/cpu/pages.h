@@ -60,6 +60,14 @@ class Pages {
     std::fill(last - bytes % page, last, 0);
   }
 
+  // The system fills a huge page in as long as any part of it is in use, which would undo `clear`.
+  static void allow_huge_pages(void* start, size_t bytes, bool is_allowed) {
+    const uintptr_t first = reinterpret_cast<uintptr_t>(start), page = sysconf(_SC_PAGESIZE);
+    if (bytes < kHugeBytes / 8) return;
+    madvise(reinterpret_cast<void*>(first / page * page), bytes + first % page,
+            is_allowed ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+  }
+
  private:
   static constexpr size_t kHugeBytes = 2 << 20;
   std::shared_ptr<void> block_;

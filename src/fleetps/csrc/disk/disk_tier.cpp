@@ -16,6 +16,16 @@ constexpr int64_t kTruncatedAtOnceBytes = 1 << 20;
 constexpr double kSweptShare = 1. / 1024;  // Of a table's rows, each time that its turn comes.
 constexpr int kMaxCollectedWhenStuck = 256, kMaxRounds = 4;
 
+// It need only tell apart the few pulls that are under way. A wrong match costs time, and no more.
+uint64_t key_of(const std::vector<Wanted>& wanted) {
+  uint64_t key = 0;
+  for (const auto& [cache, ids, n] : wanted) {
+    key = mix(key + reinterpret_cast<uintptr_t>(cache)) + n;
+    for (int64_t i = 0; i < n; i += n / 8 + 1) key = mix(key) + ids[i];
+  }
+  return key;
+}
+
 }  // namespace
 
 DiskTier::DiskTier(std::shared_ptr<Budget> budget, int descriptor, std::string name,
@@ -126,12 +136,21 @@ void DiskTier::install(Fetch& fetch) {
   }
 }
 
+std::deque<DiskTier::Fetch>::iterator DiskTier::find_ahead(uint64_t key) {
+  return std::find_if(ahead_.begin(), ahead_.end(), [=](auto& each) { return each.key == key; });
+}
+
 void DiskTier::read_ahead(const std::vector<Wanted>& wanted) {
   const std::lock_guard lock(mutex_);
-  int64_t bytes = 0;
-  for (const Fetch& fetch : ahead_) bytes += fetch.batch->data.size();
-  if (!is_spilling_ || ahead_.size() >= kMaxBatchesAhead || bytes > headroom()) return;
   Fetch fetch;
+  if (!is_spilling_ || find_ahead(fetch.key = key_of(wanted)) != ahead_.end()) return;
+  int64_t bytes = 0;
+  for (const Fetch& each : ahead_) bytes += each.batch->data.size();
+  if (ahead_.size() >= kMaxBatchesAhead || bytes > headroom()) {
+    // The oldest may be that of a request which was refused, and would then stay for ever.
+    if (++refused_ahead_ > kMaxBatchesAhead) ahead_.pop_front(), refused_ahead_ = 0;
+    return;
+  }
   for (const auto& [cache, ids, n] : wanted) {
     if (cache->disk_rows() == 0 || !cache->is_sound()) continue;
     RowCache::Misses misses = cache->find_misses(ids, cache->ram.directory.find(ids, n));
@@ -165,10 +184,12 @@ void DiskTier::fetch(const std::vector<Wanted>& wanted, Purpose purpose) {
     if (const Usage used = purpose == Purpose::kLookup ? Usage() : usage(); used.is_stuck) {
       if (used.ram - used.free_numbers - limit_->limit > limit_->limit / 8) throw std::bad_alloc();
     }
-    const bool has_read_ahead = !ahead_.empty();
-    while (!ahead_.empty()) {
+    // Later batches are left to their own pulls, so that the disk goes on while this one is answered.
+    const auto own = ahead_.empty() ? ahead_.end() : find_ahead(key_of(wanted));
+    const bool has_read_ahead = own != ahead_.end();
+    for (int64_t left = has_read_ahead ? own - ahead_.begin() + 1 : 0; left > 0; --left) {
       Fetch earlier = std::move(ahead_.front());
-      ahead_.pop_front();
+      ahead_.pop_front(), refused_ahead_ = 0;
       install(earlier);
     }
     for (auto& [cache, missed] : fetch.parts) {

@@ -48,7 +48,7 @@ class DiskTier {
   int64_t ram_bytes();
   Room room();
 
-  // Starts reading the rows that a later `fetch` will want. It changes nothing that can be seen.
+  // Starts reading the rows that a later `fetch` will want, unless it has started that already.
   void read_ahead(const std::vector<Wanted>& wanted);
 
   // Brings the rows into RAM, in one batch. Throws DiskError, or std::bad_alloc.
@@ -71,6 +71,7 @@ class DiskTier {
     std::vector<std::pair<RowCache*, RowCache::Misses>> parts;
     std::shared_ptr<BatchReader::Batch> batch = std::make_shared<BatchReader::Batch>();
     std::future<void> done;
+    uint64_t key = 0;  // It names the pull that was read ahead.
   };
 
   struct Usage {
@@ -80,6 +81,7 @@ class DiskTier {
 
   Usage usage() const;
   int64_t headroom() const;
+  std::deque<Fetch>::iterator find_ahead(uint64_t key);
   void start(Fetch& fetch);
   void wait(Fetch& fetch);
   void install(Fetch& fetch);
@@ -96,7 +98,7 @@ class DiskTier {
   std::deque<Fetch> ahead_;
   int64_t block_bytes_ = 0;  // Tables of very wide rows have larger blocks.
   bool is_spilling_ = false;
-  size_t next_swept_ = 0, next_collected_ = 0;
+  size_t refused_ahead_ = 0, next_swept_ = 0, next_collected_ = 0;
   int64_t settled_bytes_ = 0;  // What the rows in RAM took after the last `settle`.
   double burst_bytes_ = 0;     // The most that a recent call has added to that.
 };
