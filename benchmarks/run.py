@@ -8,11 +8,13 @@ from pathlib import Path
 
 import checkpoint
 import contests
+import disk
 import failover
 import memory
 import online
 import reading
 import sampler
+import saving
 import torch
 from targets import Result, print_results
 
@@ -32,6 +34,10 @@ BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterable[Result] | None]] =
     "memory": lambda args: memory.run(),
     "sampler": lambda args: sampler.run(args.rounds, "cpu"),
     "checkpoint": lambda args: checkpoint.run(min(args.rounds, 5)),
+    "saving": lambda args: saving.run(min(args.rounds, 5)),
+    "spill": lambda args: disk.speed(min(args.rounds, 7)),
+    "idle-spill": lambda args: disk.unneeded(args.rounds),
+    "churn": lambda args: disk.churn(),
     "reading": lambda args: reading.run(min(args.rounds, 7)),
     "deltas": lambda args: online.delta_cost(min(args.rounds, 5)),
     "freshness": lambda args: online.freshness(),

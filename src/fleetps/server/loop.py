@@ -9,6 +9,7 @@ from fleetps.protocol.replication import Append, ToPeer
 from fleetps.server import status
 from fleetps.server.dispatcher import Outgoing
 from fleetps.server.node import Node
+from fleetps.server.read_ahead import ReadAhead
 from fleetps.storage.dense import fresh_floats
 from fleetps.transport.zmq_server import Received
 
@@ -31,6 +32,8 @@ class Loop:
         self._finishing_until: dict[int, float] = {}  # By worker: when it counts as ended.
         self._resident_bytes = resident_bytes
         self._tick_at, self._turns = 0.0, 0
+        source = ReadAhead(node, transport.receive) if node.memory.spill else transport
+        self._receive = source.receive
 
     def timeout_s(self) -> float:
         """How long the loop may wait for a message, before it has something else to do."""
@@ -46,7 +49,7 @@ class Loop:
 
     def run_once(self, timeout_s: float) -> bool:
         """Serves a message, if one comes in time, and all that is due. Returns True on a tick."""
-        if received := self._transport.receive(timeout_s):
+        if received := self._receive(timeout_s):
             self._serve(received)
         self._turns += 1
         for shard in self._node.shards.values():
