@@ -15,6 +15,7 @@ from fleetps.protocol import messages as m
 from fleetps.protocol.messages import Effect
 from fleetps.protocol.replication import ToPeer
 from fleetps.server.bypass import ReadBypass, may_bypass
+from fleetps.server.checkpoints.fence import Phase
 from fleetps.server.checkpoints.runner import CheckpointRunner
 from fleetps.server.handlers import Handlers
 from fleetps.server.options import Options
@@ -204,7 +205,7 @@ class Dispatcher:
             outgoing = self._respond(self.waits.follow(worker, *probe.ended))
         report.held, report.restart = self._held(session), member.restart
         report.waiting = self.why_waiting(worker, now)
-        if session.queue and self._fence.holds_writes and not report.waiting:
+        if session.queue and self._fence.phase >= Phase.STREAMING and not report.waiting:
             report.waiting = f"{self.checkpoints.activity} holds its request back"
         return [*outgoing, (peer, report)]
 

@@ -146,9 +146,10 @@ class RemoteRows(PulledRows):
                         f"{self.key} was loaded, or its server restarted or replaced, while its "
                         "rows were being exported, so some would be missed. Start the export again."
                     )
-            for piece in pieces:
-                if len(piece.ids):
-                    yield torch.from_numpy(piece.ids), join_rows([piece.rows], self.dim)
+            for piece in (piece for piece in pieces if len(piece.ids)):
+                ids, rows = torch.from_numpy(piece.ids), join_rows([piece.rows], self.dim)
+                # A block on disk may hold more rows than were asked for.
+                yield from zip(ids.split(size), rows.split(size), strict=True)
             has_more = any(piece.has_more for piece in pieces)
 
     def steps(self) -> list[int]:
