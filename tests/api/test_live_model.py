@@ -256,3 +256,33 @@ def test_unknown_ids_are_counted_and_warned_of_once(tmp_path, caplog):
         served(wrong)
     (warning,) = caplog.messages
     assert "1200 of the last 1200 ids that were looked up in table 't'" in warning
+
+
+def test_a_model_that_was_built_in_inference_mode_follows(tmp_path, advance):
+    with torch.inference_mode():
+        live = LiveModel(Counters(), tmp_path, poll_s=None)
+    for step, delta in enumerate([True, False, True], 1):
+        advance(delta)
+        assert live.refresh() and steps_in(live()) == step
+
+
+def test_load_hooks_see_the_whole_of_each_version(tmp_path, advance):
+    model, keys, cached = Counters(), [], []
+    model.register_load_state_dict_pre_hook(lambda _, state, *rest: keys.append(sorted(state)))
+    model.register_load_state_dict_post_hook(lambda *_: cached.append(steps_in(model())))
+    live = LiveModel(model, tmp_path, poll_s=None)
+    advance()
+    live.refresh()
+    assert (keys, cached) == ([["dense", "stock.weight"]] * 2, [0, 1])
+
+
+def test_a_delta_follows_a_loaded_table_that_was_loaded_again(tmp_path):
+    table, frozen = SparseEmbedding("t", 1), SparseEmbedding("t", 1)
+    for value in (1.0, 2.0):
+        table.assign(IDS, torch.full((8, 1), value))
+        fleet.save_inference_model(tmp_path / "first", model=table)
+        fleetps.load_inference_model(frozen, tmp_path / "first")
+        for _ in range(2):
+            fleet.save_inference_model(tmp_path / "second", model=frozen, delta=True)
+        served = fleetps.load_inference_model(SparseEmbedding("t", 1), tmp_path / "second")
+        assert (steps_in(served(IDS)), len(delta_files(tmp_path / "second"))) == (value, 1)

@@ -1,5 +1,6 @@
 """Sorts a model into what an export holds: named tables, stock tables and the other weights."""
 
+import weakref
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from fleetps.formats.row_dtypes import RowDtype
 from fleetps.protocol.messages import DeltaPiece
 from fleetps.protocol.specs import Floats, Numbers
 from fleetps.serving.keys import weights_of
+from fleetps.serving.mapped_table import MappedRows
 from fleetps.training import discovery
 from fleetps.training.job import Job
 from fleetps.training.remote_rows import RemoteRows
@@ -37,7 +39,9 @@ class ModelParts:
     def __init__(self, job: Job, model: nn.Module, row_dtype: RowDtype) -> None:
         self._job, self._model, self.row_dtype = job, model, row_dtype
         self.named = {module.name: module._table for module in table_modules(self._model)}
-        # A table that was itself loaded from an export is on no server, and does not change.
+        # A table that was itself loaded from an export is on no server. Only a load changes it.
+        sources = (table.source for table in self.named.values())
+        loaded = [weakref.ref(each.rows) for each in sources if isinstance(each, MappedRows)]
         self._names = {
             table.source: name
             for name, table in self.named.items()
@@ -60,7 +64,7 @@ class ModelParts:
         self.remote = [*self._names, *self.stock]
         tables = [(r.key, self._names.get(r) or self.stock[r].keys) for r in self.remote]
         # A delta can follow only an export that agrees with it in all of this.
-        self.form = forms, list(self.named), tables, row_dtype, job.adopted_loads
+        self.form = forms, list(self.named), tables, loaded, row_dtype, job.adopted_loads
 
     def change(self, table: RemoteRows, piece: DeltaPiece) -> Change:
         rows, stock = piece.rows.reshape(-1, table.dim), self.stock.get(table)

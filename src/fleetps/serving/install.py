@@ -1,5 +1,6 @@
 """Puts what was read of an export into a module."""
 
+import contextlib
 from collections.abc import Callable
 from typing import cast
 
@@ -14,6 +15,7 @@ from fleetps.serving.keys import weights_of
 from fleetps.serving.mapped_table import MappedRows, MappedTable
 from fleetps.serving.versions import Update, Version
 from fleetps.util.locations import Location
+from fleetps.util.torch_compat import version_of
 
 
 def prepare(model: nn.Module, folder: Location, update: Update) -> Callable[[], None]:
@@ -26,28 +28,44 @@ def prepare(model: nn.Module, folder: Location, update: Update) -> Callable[[], 
     if update.is_base:
         _compare(folder, targets, modules, update.version)
         _require_values(model, targets)
-    state = {own[key][0]: values for key, values in update.weights.items()}
+    # Load hooks expect every key. A tensor that is loaded into itself is not copied.
+    state = {name: update.weights.get(key, tensor) for key, (name, tensor) in own.items()}
+    is_inference = any(map(_needs_inference_mode, targets.values()))
+    mode = torch.inference_mode if is_inference else contextlib.nullcontext
     rows = [
         (targets[key].data, ids.to(targets[key].device), values.to(targets[key]))
         for key, ids, values in update.rows
     ]
-    for weight, ids, _ in rows:  # This changes no value, but it brings the pages of a file in.
-        weight.index_copy_(0, ids, weight.index_select(0, ids))
+    with mode():
+        for weight, ids, _ in rows:  # This changes no value, but it brings a file's pages in.
+            weight.index_copy_(0, ids, weight.index_select(0, ids))
     gpus = {tensor.device for tensor in targets.values() if tensor.is_cuda}
 
     def install() -> None:
         for gpu in gpus:  # Calls that have returned may still have kernels on other streams.
             torch.cuda.synchronize(gpu)
-        for key, values in update.weights.items():
-            _map(targets[key], values)
-        model.load_state_dict(state, strict=False)
-        for weight, ids, values in rows:
-            weight.index_copy_(0, ids, values)
-        _use_tables(modules, update.version)
+        with mode():
+            for key, values in update.weights.items():
+                _map(targets[key], values)
+            for weight, ids, values in rows:
+                weight.index_copy_(0, ids, values)
+            _use_tables(modules, update.version)
+            model.load_state_dict(state, strict=False)  # It is last, since its hooks read the rest.
         for gpu in gpus:
             torch.cuda.synchronize(gpu)
 
     return install
+
+
+def _needs_inference_mode(tensor: Tensor) -> bool:
+    """One that was made in that mode never counts its versions, whatever memory it is given."""
+    if nn.parameter.is_lazy(tensor):
+        return False
+    try:
+        version_of(tensor)
+    except RuntimeError:
+        return True
+    return tensor.is_inference()
 
 
 def _use_tables(modules: list[TableModule], version: Version) -> None:
