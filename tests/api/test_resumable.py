@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 import torch
+from clusters import Cluster, needs_etcd
 from support import JOBS
 from test_deltas import no_fsync  # noqa: F401
 from torch import nn, optim
@@ -14,7 +15,8 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import fleetps
 from fleetps import ConfigurationError, FleetError, fleet
-from fleetps.training import positions
+from fleetps.protocol import messages
+from fleetps.training import job, positions
 from fleetps.training.positions import Position
 
 SAMPLES, PASSES = torch.arange(23), 3
@@ -169,6 +171,65 @@ def test_a_load_or_a_second_loop_within_a_loop_is_refused(tmp_path):
             fleet.load_model(tmp_path)
     with pytest.raises(FleetError, match="loops are running at once"):
         list(zip(fleet.resumable(SAMPLES), fleet.resumable(SAMPLES), strict=True))
+
+
+def test_a_load_is_refused_in_the_batches_that_prefetch_has_read(tmp_path):
+    table, optimizer = start()
+    fleet.save_persistables(tmp_path)
+    with pytest.raises(FleetError, match="loaded in the middle"):
+        for ids in fleet.prefetch(fleet.resumable(SAMPLES[:2].split(1))):
+            optimizer.minimize(-table(ids).sum())
+            fleet.load_model(tmp_path)
+    assert train(table, optimizer, SAMPLES.split(2))[:23] == [PASSES] * 23
+
+
+@pytest.mark.parametrize(
+    "other", [{"num_workers": 2}, {"shuffle_buffer": 1}, {"batch_size": 3}], ids=str
+)
+def test_slots_are_read_as_before_within_a_pass(tmp_path, other):
+    """Skipping so many batches would train some lines twice, and others never."""
+
+    def make(num_workers=0, **options):
+        dataset = slot_dataset(tmp_path, **{"shuffle_buffer": 0} | options)
+        return DataLoader(dataset, None, num_workers=num_workers)
+
+    def save(number):
+        if number == 17:
+            fleet.save_persistables(tmp_path / "17")
+
+    train(*(model := start()), make(), after_batch=save)
+    fleet.load_model(tmp_path / "17")
+    with pytest.raises(ConfigurationError, match=f"with {next(iter(other))}="):
+        train(*model, make(**other))
+
+
+def test_slots_may_be_read_another_way_between_passes(tmp_path):
+    table, optimizer = start()
+    for batch in fleet.resumable(DataLoader(slot_dataset(tmp_path), None)):
+        optimizer.minimize(-table(batch["id"].ids).sum())
+    fleet.save_persistables(tmp_path / "saved")
+    fleet.load_model(tmp_path / "saved")
+    loader = DataLoader(slot_dataset(tmp_path, batch_size=3), None)
+    assert train(table, optimizer, loader)[:23] == [PASSES] * 23
+
+
+def test_a_step_after_the_loop_ends_the_pass():
+    """So the number of workers may change there, also with gradient accumulation."""
+    train(*start(), SAMPLES.split(2), accumulates=5)
+    recorded = job.current().router().ask_coordinator(messages.ReadPositions()).positions
+    assert positions.find(recorded, 0, 2, None).passes == PASSES
+
+
+@needs_etcd
+def test_positions_outlast_failovers(processes):
+    """The coordinator's server dies each time that the worker has."""
+    cluster = Cluster(processes, 3, "--replicas=2", "--shards=2")
+    for dies_at in (5, 9):
+        cluster.workers(1, JOBS / "counting_batches.py", dies_at)[0].finish(succeeds=False)
+        cluster.settle()
+        cluster.kill(cluster.owners()[0][0])
+    (worker,) = cluster.workers(1, JOBS / "counting_batches.py", 0)
+    assert "counts 36 [1.0]" in worker.finish()
 
 
 def test_a_killed_worker_goes_on_where_the_tables_are(processes):

@@ -122,13 +122,15 @@ class SlotDataset(IterableDataset[Batch]):
         place = zip(
             ("worker", "workers", "process", "processes"), self._reader_place(), strict=True
         )
-        return dict(
-            place,
-            files_checksum=self._files_checksum,
-            batch_size=self._batch_size,
-            shuffle_buffer=self._shuffle_buffer,
-            seed=self._seed if self._shuffle_buffer else 0,
-        )
+        return dict(place, files_checksum=self._files_checksum, **self._order_settings)
+
+    @property
+    def _order_settings(self) -> dict[str, int]:
+        return {
+            "batch_size": self._batch_size,
+            "shuffle_buffer": self._shuffle_buffer,
+            "seed": self._seed if self._shuffle_buffer else 0,
+        }
 
     def _reader_place(self) -> tuple[int, int, int, int]:
         loader = get_worker_info()

@@ -28,6 +28,7 @@ class Start(Struct, omit_defaults=True):
     files: int | None = None  # A `SlotDataset`'s checksum of its files' names and sizes.
     first_batch: int | None = None  # A checksum, for a loader that has no state.
     generators: list[bytes | None] = []  # The states of those that it drew from, compressed.
+    settings: dict[str, int] = {}  # What else settles the order of an iterable dataset's batches.
 
 
 class Position(Struct, omit_defaults=True):

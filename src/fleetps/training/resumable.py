@@ -8,12 +8,13 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from msgspec.structs import replace
+from torch.utils.data import DataLoader, IterableDataset
 
-from fleetps.errors import FleetError
+from fleetps.errors import ConfigurationError, FleetError
 from fleetps.protocol import messages as m
 from fleetps.training import positions
 from fleetps.training.job import Job, if_worker
@@ -22,7 +23,15 @@ from fleetps.training.positions import Position, Start
 log = logging.getLogger(__name__)
 
 Batch = TypeVar("Batch")
-Reached = list[tuple[bytes, bool]]  # Positions, each with whether it is the end of a pass.
+
+
+class _Place(NamedTuple):
+    position: bytes
+    is_end: bool  # Of a pass.
+    loads: int  # Those that the worker had taken up when the pass began.
+
+
+Reached = list[_Place]
 
 
 @dataclass
@@ -55,11 +64,11 @@ def resumable(loader: Iterable[Batch]) -> Iterator[Batch]:
     saved.origin = position.origin
     for batch in reader.batches:
         position.batches, position.state = position.batches + 1, reader.state()
-        _reach(job, positions.encode(position), is_end=False)
+        _reach(job, _Place(positions.encode(position), False, passes.loads))
         yield batch
         _require_current(job, passes, number)
     end = replace(position, passes=number + 1, batches=0, start=None, state=reader.state())
-    _reach(job, positions.encode(end), is_end=True)
+    _reach(job, _Place(positions.encode(end), True, passes.loads))
 
 
 def read_ahead(batches: Iterable[Batch], reached: deque[Reached]) -> Iterator[Batch]:
@@ -81,24 +90,24 @@ def read_ahead(batches: Iterable[Batch], reached: deque[Reached]) -> Iterator[Ba
 
 
 def catch_up(job: Job, reached: Reached) -> None:
-    for position, is_end in reached:
-        _reach(job, position, is_end)
+    for place in reached:
+        _reach(job, place)
 
 
-def _reach(job: Job, position: bytes, is_end: bool) -> None:
+def _reach(job: Job, place: _Place) -> None:
     if (reached := _read_ahead.get()) is not None:
-        reached.append((position, is_end))
-    elif is_end:
-        job.end_pass(position)
-    else:
-        job.position = position
+        return reached.append(place)
+    _require_no_load(job, place.loads)
+    if place.is_end:
+        job.end_pass(place.position)
+    job.position = place.position  # If gradients still accumulate, their step records the end.
 
 
 def _read_passes(job: Job, reader: "_Reader[Any]") -> _Passes:
     recorded = job.router(job.timeout_s).ask_coordinator(m.ReadPositions()).positions
     index = job.rank.index
     saved = positions.find(recorded, index, job.rank.worker_num, reader.files)
-    if saved.origin and not reader.repeats(saved.origin):
+    if saved.origin and not reader.has_same_data(saved.origin):
         log.warning(
             "worker %d starts at its first batch, since its loader does not begin as it did when "
             "the tables were trained. If this is the same data, give it the same order each time.",
@@ -110,6 +119,11 @@ def _read_passes(job: Job, reader: "_Reader[Any]") -> _Passes:
             "worker %d skips what the tables have seen: %d passes and %d batches.",
             index, saved.passes, saved.batches,
         )  # fmt: skip
+    elif saved.era and not saved.origin:
+        log.warning(
+            "worker %d starts at its first batch, since the tables were trained by another number "
+            "of workers, on other files.", index,
+        )  # fmt: skip
     return _Passes(job.adopted_loads, saved)
 
 
@@ -117,6 +131,7 @@ def _begin(job: Job, reader: "_Reader[Any]", saved: Position, number: int) -> Po
     """Brings the reader to the first batch to yield, and returns the position before that."""
     start = saved.start or saved.origin
     if number == saved.passes and saved.batches and start:
+        reader.require_settings(start)
         if reader.repeats(start):
             reader.skip(saved)
             return replace(saved)
@@ -131,12 +146,16 @@ def _begin(job: Job, reader: "_Reader[Any]", saved: Position, number: int) -> Po
     return replace(fresh, start=reader.begin()) if number else replace(fresh, origin=reader.begin())
 
 
-def _require_current(job: Job, passes: _Passes, number: int) -> None:
-    if passes.loads != job.adopted_loads:
+def _require_no_load(job: Job, loads: int) -> None:
+    if loads != job.adopted_loads:
         raise FleetError(
             "a checkpoint was loaded in the middle of a fleet.resumable loop, whose place is no "
             "longer that of the tables. Leave the loop, load, and run it from its first epoch."
         )
+
+
+def _require_current(job: Job, passes: _Passes, number: int) -> None:
+    _require_no_load(job, passes.loads)
     if passes.begun != number + 1:
         raise FleetError(
             "two fleet.resumable loops are running at once, and a worker has one position. Join "
@@ -155,11 +174,30 @@ class _Reader(Generic[Batch]):
         self._has_state = hasattr(loader, "state_dict") and hasattr(loader, "load_state_dict")
         dataset = getattr(loader, "dataset", loader)
         self.files: int | None = getattr(dataset, "_files_checksum", None)
+        self._settings: dict[str, int] = {}
+        if isinstance(loader, DataLoader) and isinstance(dataset, IterableDataset):
+            processes = {"num_workers": max(loader.num_workers, 1)}  # 0 gives the same order.
+            self._settings = getattr(dataset, "_order_settings", {}) | processes
         samplers = (getattr(loader, name, None) for name in ("sampler", "batch_sampler"))
         owners = (loader, *(getattr(sampler, "sampler", sampler) for sampler in samplers))
         found = (getattr(owner, "generator", None) for owner in owners)
         own = (generator for generator in found if isinstance(generator, torch.Generator))
         self._generators = list(dict.fromkeys([torch.default_generator, *own]))
+
+    def has_same_data(self, origin: Start) -> bool:
+        """The same files are the same data, however they are cut into batches."""
+        return self.repeats(origin) if self.files is None else self.files == origin.files
+
+    def require_settings(self, start: Start) -> None:
+        """With others, a pass may begin as it did and then go on in another order."""
+        for name, earlier in start.settings.items() if self.files == start.files else ():
+            if (now := self._settings.get(name, earlier)) != earlier:
+                raise ConfigurationError(
+                    f"the tables are in the middle of a pass that was read with {name}={earlier}, "
+                    f"and this loader has {now}, so samples would be trained twice or never. "
+                    f"Finish the pass with {name}={earlier}, or loop over the loader without "
+                    "fleet.resumable."
+                )
 
     def repeats(self, start: Start) -> bool:
         """Whether the pass begins as that one did. A loader with a state is taken at its word."""
@@ -190,12 +228,12 @@ class _Reader(Generic[Batch]):
                 torch.set_rng_state(own_state)
         self.batches, self._is_empty = itertools.chain(first, batches), not first
         checksum = None if self._has_state else positions.checksum(first)
-        self._start = Start(self.files, checksum, states if any(states) else [])
+        self._start = Start(self.files, checksum, states if any(states) else [], self._settings)
         return self._start
 
     def describe(self) -> Start:
-        """As `begin`, for a pass that is not read. A loader with a state is left as it is."""
-        return Start(self.files) if self._has_state else self.begin()
+        """As `begin`, for a pass that is not read. Only a first batch needs reading."""
+        return Start(self.files) if self._has_state or self.files is not None else self.begin()
 
     def follow(self, state: bytes) -> None:
         """Begins the pass after the one that ended with that state, such as a stream's offset."""
