@@ -1,6 +1,5 @@
 """A loaded model as a program of torch.export and of ONNX, against the model itself."""
 
-import onnxruntime
 import pytest
 import torch
 from torch import nn
@@ -72,6 +71,7 @@ def test_a_program_predicts_the_same_without_fleetps(tmp_path, processes):
 
 @pytest.mark.filterwarnings("ignore")
 def test_onnx_predicts_the_same_in_onnxruntime(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")  # The newest Python may have no wheel of it.
     model, path = load(tmp_path / "export", "int8"), tmp_path / "model.onnx"
     torch.onnx.export(model, inputs(5), path, dynamic_shapes=DYNAMIC, verbose=False)
     session = onnxruntime.InferenceSession(path)

@@ -284,3 +284,27 @@ def test_a_slot_dataset_refuses_the_state_of_another(tmp_path):
     for name, options in {"batch_size": {"batch_size": 3}, "files_checksum": {"lines": 9}}.items():
         with pytest.raises(ConfigurationError, match=f"with {name}="):
             slot_dataset(tmp_path, **options).load_state_dict(state)
+
+
+HALVING = """
+import time, torch
+from fleetps import fleet
+
+table = torch.nn.Embedding.from_pretrained(torch.ones(4, 1), freeze=False, sparse=True)
+strategy = fleet.DistributedStrategy(mode="sync")
+optimizer = fleet.distributed_optimizer(torch.optim.SGD(table.parameters(), 0.0), strategy)
+for epoch in range(2):
+    for ids in fleet.resumable([torch.arange(4)]):
+        optimizer.minimize(table(ids).sum())
+        time.sleep(0.3 * fleet.worker_index())
+    with torch.no_grad():
+        table.weight.mul_(0.5)
+fleet.barrier_worker()
+print("weight", table.weight[0].item())
+"""
+
+
+def test_the_end_of_a_pass_does_not_make_another_workers_edit_early(processes):
+    (processes.folder / "halving.py").write_text(HALVING)
+    for worker in processes.workers(2, processes.serve(1), "halving.py"):
+        assert "weight 0.25" in worker.finish()

@@ -39,6 +39,11 @@ class DropTable(_Tagged):
     is_named: bool
 
 
+class SetPosition(_Tagged):
+    worker: Count
+    position: bytes
+
+
 class MakeDeferredWrite(_Tagged):
     write: m.WriteRows
 
@@ -52,7 +57,16 @@ class LoadCheckpoint(_Tagged):
 
 
 Edit = m.WriteDense | m.WriteRows | m.RenormRows | m.ResetState | m.SetSteps | m.Shrink
-Change = ApplyPush | AddDense | AddSparse | DropTable | MakeDeferredWrite | LoadCheckpoint | Edit
+Change = (
+    ApplyPush
+    | SetPosition
+    | AddDense
+    | AddSparse
+    | DropTable
+    | MakeDeferredWrite
+    | LoadCheckpoint
+    | Edit
+)
 
 
 class KeptResponse(_Record):

@@ -15,7 +15,7 @@ from fleetps.server.consistency import POLICIES, Policy
 from fleetps.server.waiting import ParkedRequests
 from fleetps.storage import sparse
 from fleetps.storage.deltas import DeltaReader
-from fleetps.storage.mutations import AddSparse, ApplyPush
+from fleetps.storage.mutations import AddSparse, ApplyPush, SetPosition
 from fleetps.storage.shard import Shard
 
 Outcome = m.Reply | WaitCondition
@@ -195,8 +195,7 @@ class Handlers:
         return m.Flags(sparse.contains(table, call.request.ids).tobytes())
 
     def _set_position(self, call: Call[m.SetPosition]) -> m.Reply:
-        self._shard.apply(ApplyPush(m.Push(), positions=[(call.worker, call.request.position)]))
-        return m.Reply()
+        return self._shard.apply(SetPosition(call.worker, call.request.position))
 
     def _edit(self, call: Call[Any]) -> m.Reply:
         self._registry.check_edit(call.process, call.request.key)

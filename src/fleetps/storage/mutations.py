@@ -31,6 +31,13 @@ class ApplyPush(NamedTuple):
     positions: Sequence[tuple[int, bytes]] = ()  # Each worker, with its `Stamp.position`.
 
 
+class SetPosition(NamedTuple):
+    """Unlike an empty push, it leaves the deferred writes until the round ends."""
+
+    worker: int
+    position: bytes
+
+
 class MakeDeferredWrite(NamedTuple):
     """Makes the oldest deferred write, which is this one."""
 
@@ -85,6 +92,7 @@ class FinishLoad(NamedTuple):
 
 Mutation = (
     ApplyPush
+    | SetPosition
     | MakeDeferredWrite
     | WriteDense
     | WriteRows

@@ -302,6 +302,9 @@ class Shard:
         if refused:
             raise self._refusal(write.key, refused)
 
+    def _set_position(self, change: mutations.SetPosition, _: Caller) -> None:
+        self.positions[change.worker] = change.position
+
     def _make_deferred_write(self, make: mutations.MakeDeferredWrite, _: Caller) -> None:
         del self.deferred[0]
         self._write_rows(make.write, _NOBODY)
@@ -381,6 +384,7 @@ class Shard:
 
     _APPLY: ClassVar[dict[type, Callable[[Any, Any, Caller], m.Reply | None]]] = {
         mutations.ApplyPush: _push,
+        mutations.SetPosition: _set_position,
         mutations.MakeDeferredWrite: _make_deferred_write,
         m.WriteDense: _write_dense,
         m.WriteRows: _write_rows,

@@ -22,6 +22,8 @@ def to_log(applied: Applied, shard: Shard) -> r.Change | None:
         case mutations.ApplyPush(push=push, positions=positions):
             push = _accepted_push(push, refused, shard) if refused else push
             return r.ApplyPush(push, list(positions)) if push or positions else None
+        case mutations.SetPosition():
+            return r.SetPosition(*mutation)
         case mutations.AddDense():
             return r.AddDense(mutation.key, mutation.sizes, mutation.columns)
         case mutations.AddSparse():
@@ -45,6 +47,8 @@ def apply(change: r.Change, shard: Shard) -> None:
         case r.ApplyPush():
             if full := shard.apply(mutations.ApplyPush(change.push, (), 0, change.positions)).full:
                 raise FleetError(full)
+        case r.SetPosition():
+            shard.apply(mutations.SetPosition(change.worker, change.position))
         case r.AddDense():
             shard.apply(mutations.AddDense(change.key, change.sizes, change.columns))
         case r.AddSparse():
