@@ -22,7 +22,7 @@ MEMORY_BYTES = 950 << 20
 IN_RAM, A_TENTH, ROCKSDB = "all rows in RAM", "a tenth in RAM", "RocksDB's part of a step"
 STEPS = 100
 _FROM_IDS = 0.58  # Only a model that learns from its rows gets its loss below this.
-CHURNED_ROWS, CHURNED_AT_ONCE, CHURNS = 1_000_000, 10_000, 10
+CHURNED_ROWS, CHURNED_AT_ONCE, CHURNS = 200_000, 2000, 10
 
 
 class Prefilled(Team):
@@ -80,7 +80,7 @@ def churn() -> Iterator[Result]:
     adam = _native.Settings(_native.Rule.adam, lr=ctr26.LR, beta1=0.9, beta2=0.999, eps=1e-8)
     gradients, rng = np.ones((CHURNED_AT_ONCE, ctr26.DIM), np.float32), np.random.default_rng(0)
     for name, max_rows in (("uniform updates", None), ("new ids under max_rows", CHURNED_ROWS)):
-        (budget := _native.Budget()).limit = 40 << 20
+        (budget := _native.Budget()).limit = 8 << 20
         with tempfile.TemporaryFile() as file:
             tier = _native.DiskTier(budget, file.fileno(), "of the benchmark", 1 << 40)
             table, ratios = _native.TieredTable(tier, ctr26.DIM, max_rows=max_rows), []

@@ -1,6 +1,8 @@
 """Native tables with rows on disk, against tables that are all in RAM."""
 
+import contextlib
 import os
+import resource
 import tempfile
 
 import numpy as np
@@ -312,3 +314,68 @@ def test_new_ids_and_shrinking_read_nothing(disk):
     assert not look_up([table], np.arange(1, 50_000) << 20).any()
     fill(table, np.arange(1, 500) << 20)
     assert table.shrink(0, 5, 0) + table.shrink(1, NO_LIMIT, 2) > 50
+
+
+@contextlib.contextmanager
+def refusing_writes():
+    earlier = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (0, earlier[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, earlier)
+
+
+def test_a_disk_that_takes_no_write_bounds_ram_and_is_used_again_once_it_does(disk):
+    tier, rng = disk(2 * MIB, tries_direct=False), np.random.default_rng(0)
+    table, ones = TieredTable(tier, 64), np.ones(200 * 64, np.float32)
+    fill(table, np.arange(40_000), at_once=500)
+
+    def push():
+        ids = rng.choice(40_000, 200, False)
+        return table.push_each([table], [200], ids, ADD, ones, ONE_THREAD)
+
+    assert not any(push() for _ in range(60))
+    with refusing_writes():
+        problems, ram_bytes = [push() for _ in range(20)], tier.ram_bytes
+    assert problems[-1] == [(0, None, -1)] and ram_bytes < 1.25 * 2 * MIB
+    assert tier.room()[1] > 0 and push() == [] and tier.ram_bytes <= 2 * MIB
+
+
+def test_a_snapshot_counts_shrunk_rows_and_lookups_do_not_make_it_grow_for_ever(disk):
+    table = TieredTable(disk(16 * MIB, tries_direct=False), 64)
+    fill(table, np.arange(120_000))
+    table.begin_snapshot()
+    for ids in np.split(np.arange(60_000), 60):
+        for _ in range(2):
+            assert (look_up([table], ids)[::64] == ids).all()
+    copied = table.snapshot_row_bytes
+    assert 4 * MIB < copied < 5 * MIB
+    plain = SparseTable(64)
+    fill(plain, np.arange(4000))
+    plain.begin_snapshot()
+    dropped = sum(plain.shrink(part, 0, 0) for part in range(_native.TABLE_PARTS))
+    assert plain.snapshot_row_bytes == dropped * (16 + 4 * 64) > 0
+
+
+def test_tables_with_blocks_of_different_sizes_share_the_files_room(disk):
+    tier = disk(4 * MIB, max_bytes=6 * MIB, tries_direct=False)
+    narrow, wide = TieredTable(tier, 8), TieredTable(tier, 64)
+    for _ in range(2):
+        fill(narrow, np.arange(100_000))
+    narrow.erase(np.arange(1000, 100_000))
+    for _ in range(400):
+        tier.settle()
+    fill(wide, np.arange(18_000), at_once=200)
+    assert wide.disk_bytes > 2 * MIB and tier.file_bytes <= 6 * MIB
+
+
+@pytest.mark.filterwarnings("ignore:This process.*fork:DeprecationWarning")
+def test_a_forked_child_that_frees_a_table_leaves_the_parents_file_alone(disk):
+    tables, ids = [TieredTable(disk(MIB), 16)], np.arange(20_000)
+    fill(tables[0], ids)
+    if (child := os.fork()) == 0:
+        tables.clear()
+        os._exit(0)
+    assert os.waitpid(child, 0)[1] == 0
+    assert (tables[0].read(ids, 0, True)[:, 0] == ids).all()

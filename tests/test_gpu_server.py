@@ -281,3 +281,11 @@ def test_a_device_that_cannot_be_used_is_refused_at_the_start(name, cause):
     command = [sys.executable, "-m", "fleetps", "serve", "--bind", "127.0.0.1:0", "--device", name]
     done = subprocess.run(command, capture_output=True, text=True, timeout=60)
     assert (done.returncode, done.stderr.count("\n")) == (1, 1)
+
+
+@pytest.mark.gpu
+def test_a_table_of_16_bit_rows_is_refused():
+    with pytest.raises(ConfigurationError, match=r"'narrow' has row_dtype='float16'.*only float32"):
+        TableMemory("cuda", 2**40).make_sparse(
+            TableSpec("narrow", 1, row_dtype="float16"), ShardId(0, 1)
+        )

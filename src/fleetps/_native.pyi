@@ -168,6 +168,8 @@ class DiskTier:
 # It has the same members, though it is no subclass. The tier's budget replaces its own.
 class TieredTable(SparseTable):
     def __init__(self, tier: DiskTier, dim: int, *arguments: Any, **options: Any) -> None: ...
+    def set_name(self, name: str, /) -> None:
+        """Errors of the disk begin with it."""
     @staticmethod
     def read_ahead(tables: list[SparseTable], counts: list[int], ids: _Ids, /) -> None: ...
 

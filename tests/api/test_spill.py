@@ -175,7 +175,7 @@ def test_the_file_is_private_has_no_name_and_gives_no_damaged_row(processes, tmp
     fleet.load_model("saved")
     assert table.export()[1].eq(1).all() and table.num_rows() == len(ids)
     os.truncate(file, 0)
-    with pytest.raises(FleetError, match=f"{name} cannot be read"):
+    with pytest.raises(FleetError, match=f"table 't' has lost rows.*{name} cannot be read"):
         table(ids)
     server.send_signal(signal.SIGKILL)
     server.wait()

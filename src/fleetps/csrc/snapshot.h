@@ -28,7 +28,8 @@ class Snapshot {
   Snapshot(int64_t rows_width, int64_t table_step, int64_t numbers)
       : width(rows_width), step(table_step), is_taken(numbers) {}
 
-  int64_t kept_bytes() const { return ids_.size() * (16 + width * sizeof(float)); }
+  // What the copies would take with so many more.
+  int64_t bytes_with(int64_t more) const { return (ids_.size() + more) * (16 + width * 4); }
 
   // Makes room for `n` copies, which the caller fills in. Throws std::bad_alloc.
   RowsOut keep(int64_t n) {

@@ -189,6 +189,11 @@ class SparseTable {
 
   Snapshot* snapshot() const { return snapshot_.get(); }
 
+  // The memory of its copies of rows, with those that `keep_released` has yet to make.
+  int64_t snapshot_bytes() const {
+    return snapshot_ ? snapshot_->bytes_with(directory.released.size()) : 0;
+  }
+
   // Hands out up to `most` rows of the snapshot that have not been handed out, and returns how
   // many. That is under `most` only at the end.
   int64_t take_rows(int64_t most, RowsOut out) {

@@ -103,7 +103,7 @@ class TableMemory:
         if self.spill:
             make = functools.partial(_native.TieredTable, self.spill.tier)
         digest = hashlib.blake2b(f"{spec.seed}:{spec.name}".encode(), digest_size=8)
-        return make(
+        table = make(
             spec.dim,
             normal=spec.initializer == "normal",
             scale=spec.init_scale,
@@ -114,6 +114,9 @@ class TableMemory:
             budget=self._budget,
             row_dtype=spec.row_dtype,
         )
+        if isinstance(table, _native.TieredTable):
+            table.set_name(f"table {spec.name!r}")
+        return table
 
     @contextlib.contextmanager
     def overdraft(self) -> Iterator[None]:

@@ -42,6 +42,7 @@ void bind_disk_tier(pybind11::module_& m) {
       })
       .def("settle", [](DiskTier& tier) { tier.settle(); }, py::call_guard<py::gil_scoped_release>());
   bind_sparse_table<TieredTable, std::shared_ptr<DiskTier>>(m, "TieredTable", "tier"_a)
+      .def("set_name", [](TieredTable& table, const std::string& name) { table.name() = name; })
       .def_static("read_ahead", [](const py::list& tables, const py::list& counts, const Ids& ids) {
         const TieredTable::Parts parts = checked_parts<TieredTable>(tables, counts, ids);
         py::gil_scoped_release released;

@@ -257,9 +257,7 @@ pybind11::class_<Table> bind_sparse_table(pybind11::module_& m, const char* name
       })
       .def("begin_snapshot", &Table::begin_snapshot)
       .def("end_snapshot", &Table::end_snapshot)
-      .def_property_readonly("snapshot_row_bytes", [](const Table& t) {
-        return t.snapshot() ? t.snapshot()->kept_bytes() : 0;
-      })
+      .def_property_readonly("snapshot_row_bytes", &Table::snapshot_bytes)
       .def_property_readonly("snapshot_waiting_bytes", [](const Table& t) {
         return t.directory.waiting().snapshot_bytes();
       })

@@ -13,6 +13,8 @@ constexpr size_t kMaxBatchesAhead = 64;
 constexpr int64_t kReadAtOnceBytes = 8 << 20;
 constexpr double kSteadyHeadroomBytes = 32 << 20;
 constexpr int64_t kTruncatedAtOnceBytes = 1 << 20;
+// Pushes wait for the save before there are so many copies, so training does not read rows twice.
+constexpr int64_t kMinCopiesBytes = 4 << 20, kMaxCopiesBytes = 64 << 20;
 constexpr double kSweptShare = 1. / 1024;  // Of a table's rows, each time that its turn comes.
 constexpr int kMaxCollectedWhenStuck = 256, kMaxRounds = 4;
 
@@ -48,6 +50,7 @@ std::unique_ptr<RowCache> DiskTier::make_cache(RowFormat format, Initializer ini
 }
 
 void DiskTier::destroy_cache(std::unique_ptr<RowCache> cache) {
+  if (getpid() != owner_) return;  // A forked child shares the file, which its parent still uses.
   const std::lock_guard lock(mutex_);
   caches_.erase(std::find(caches_.begin(), caches_.end(), cache.get()));
   for (Fetch& fetch : ahead_) {
@@ -73,6 +76,7 @@ DiskTier::Usage DiskTier::usage() const {
     usage.rows += cache->ram.size() * cache->row_bytes();
     usage.dirty_rows += cache->dirty_rows() * cache->row_bytes();
     usage.disk += cache->log.live_bytes();
+    usage.copies += cache->ram.snapshot_bytes();
     usage.is_stuck |= cache->log.is_stuck();
   }
   return usage;
@@ -91,6 +95,7 @@ int64_t DiskTier::ram_bytes() {
 
 DiskTier::Room DiskTier::room() {
   const std::lock_guard lock(mutex_);
+  for (size_t i = 0; i < caches_.size() && file_.write_error(); ++i) caches_[i]->log.flush();
   const Usage used = usage();
   if (used.is_stuck) return {0, 0, 0};
   if (is_lenient) return {kUnbounded / 4, kUnbounded / 4, kUnbounded / 4};
@@ -100,9 +105,15 @@ DiskTier::Room DiskTier::room() {
           limit - limit / 16 - fixed};
 }
 
+bool DiskTier::is_save_behind() {
+  const std::lock_guard lock(mutex_);
+  return usage().copies > std::clamp(limit_->limit / 32, kMinCopiesBytes, kMaxCopiesBytes);
+}
+
 int64_t DiskTier::Room::rows_for(const RowCache& cache) const {
   const int64_t by_index = std::max<int64_t>(index_bytes, 0) / DiskIndex::kEntryBytes;
-  const int64_t on_disk = std::min(disk_bytes / cache.log.copy_bytes(), by_index);
+  const int64_t on_disk =
+      std::min({disk_bytes / cache.log.copy_bytes(), by_index, cache.log.rows_left()});
   return std::max<int64_t>(ram_bytes / cache.row_bytes() + on_disk, 0);
 }
 
@@ -122,6 +133,7 @@ void DiskTier::wait(Fetch& fetch) {
   }
   const DiskError error(file_.name(), "gave no rows for " + std::to_string(allowed_s) + " s");
   for (const auto& part : fetch.parts) part.first->fail(error);
+  for (const auto& part : fetch.parts) part.first->require_sound();
   throw error;
 }
 
@@ -303,7 +315,8 @@ void DiskTier::collect(int64_t evicted_bytes) {
   int64_t allowed = 6 * evicted_bytes + 2 * block_bytes_;
   for (size_t idle = 0; allowed > 0 && idle < caches_.size();) {
     RowCache* cache = caches_[++next_collected_ % caches_.size()];
-    const bool has_collected = cache->log.is_wasteful() && !cache->log.is_stuck() && cache->collect(false);
+    const bool has_collected =
+        cache->log.is_wasteful() && !file_.write_error() && cache->collect(false);
     idle = has_collected ? 0 : idle + 1;
     allowed -= has_collected ? cache->log.block_bytes() : 0;
   }
@@ -315,6 +328,7 @@ bool DiskTier::unstick(RowCache& stuck) {
   if (stuck.log.flush()) return true;
   for (const bool must : {false, true}) {
     for (size_t idle = 0, tries = 0; idle < caches_.size() && tries < kMaxCollectedWhenStuck;) {
+      if (file_.refuses_overwrites()) return false;
       RowCache* cache = caches_[++next_collected_ % caches_.size()];
       const bool may_collect = cache == &stuck || !cache->log.is_stuck();
       may_collect && cache->collect(must) ? (idle = 0, ++tries) : ++idle;

@@ -5,6 +5,8 @@
 // One thread uses the tables. A lock lets another thread destroy one of them meanwhile.
 #pragma once
 
+#include <unistd.h>
+
 #include <cstdint>
 #include <deque>
 #include <future>
@@ -48,6 +50,9 @@ class DiskTier {
   int64_t ram_bytes();
   Room room();
 
+  // Whether snapshots hold so many copies that a lookup must evict nothing, which would add more.
+  bool is_save_behind();
+
   // Starts reading the rows that a later `fetch` will want, unless it has started that already.
   void read_ahead(const std::vector<Wanted>& wanted);
 
@@ -75,7 +80,7 @@ class DiskTier {
   };
 
   struct Usage {
-    int64_t ram = 0, free_numbers = 0, rows = 0, dirty_rows = 0, disk = 0;  // All are bytes.
+    int64_t ram = 0, free_numbers = 0, rows = 0, dirty_rows = 0, disk = 0, copies = 0;  // Bytes.
     bool is_stuck = false;
   };
 
@@ -90,6 +95,7 @@ class DiskTier {
   void collect(int64_t evicted_bytes);
   bool unstick(RowCache& cache);
 
+  const pid_t owner_ = getpid();
   std::recursive_mutex mutex_;
   std::shared_ptr<Budget> limit_, in_ram_ = std::make_shared<Budget>();
   SpillFile file_;

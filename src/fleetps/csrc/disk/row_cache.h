@@ -7,6 +7,7 @@
 #include <cstdint>
 #include <exception>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "cpu/row_store.h"
@@ -50,16 +51,21 @@ class RowCache {
     if (failure_) std::rethrow_exception(failure_);
   }
   bool is_sound() const { return !failure_; }
-  void fail(const DiskError& error) { failure_ = std::make_exception_ptr(error); }
+  void fail(const DiskError& error) {
+    if (failure_) return;
+    failure_ = std::make_exception_ptr(
+        DiskError(name + " has lost rows, and cannot be used any more: " + error.what() +
+                  ". Check that disk, and then load a checkpoint."));
+  }
 
   // Calls `f`, and remembers a DiskError that it throws.
   template <class F>
   auto guarded(F f) {
     try {
       return f();
-    } catch (const DiskError&) {
-      failure_ = std::current_exception();
-      throw;
+    } catch (const DiskError& error) {
+      fail(error);
+      std::rethrow_exception(failure_);
     }
   }
 
@@ -95,6 +101,7 @@ class RowCache {
   DiskIndex index;
   RowLog log;
   CachePolicy policy;
+  std::string name = "a table";  // As errors give it.
   int64_t other_bytes = 0;  // What its owner keeps for it.
   double sweep_due = 0;     // How far its clock hand is behind those of the other tables.
 

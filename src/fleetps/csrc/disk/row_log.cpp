@@ -52,6 +52,11 @@ int64_t RowLog::ram_bytes() const {
          is_live_.size() / 8;
 }
 
+int64_t RowLog::rows_left() const {
+  const int64_t blocks = DiskEntry::kChanged / (slots_a_block_ ? slots_a_block_ : rows_a_block());
+  return blocks * rows_a_block() / 3 * 2 - live_;
+}
+
 void RowLog::reset_state(uint32_t steps) {
   close_block(kFresh), close_block(kCollected);
   for (Block& block : blocks_) block.steps_back += steps, block.has_state = false;

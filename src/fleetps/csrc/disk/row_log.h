@@ -45,6 +45,9 @@ class RowLog {
   int64_t disk_bytes() const { return written_ * block_bytes_; }
   int64_t ram_bytes() const;
 
+  // How many more live rows its slots of 32 bits can number, beside the dead copies to expect.
+  int64_t rows_left() const;
+
   void widen(RowFormat wider) { format_ = wider; }
 
   // Every copy loses its state, and its step goes back by that many.

@@ -33,9 +33,7 @@ int write_fully(int descriptor, const char* data, int64_t bytes, int64_t offset)
 }  // namespace
 
 DiskError::DiskError(const std::string& file, const std::string& cause)
-    : std::runtime_error("the spill file " + file + " " + cause +
-                         ". A table has lost rows, and cannot be used any more. Check that disk, "
-                         "and then load a checkpoint.") {}
+    : std::runtime_error("the spill file " + file + " " + cause) {}
 
 DiskError DiskError::unreadable(const std::string& file, int64_t offset, int error) {
   const std::string cause = error == ENODATA ? "it has been cut short" : std::strerror(error);
@@ -96,8 +94,12 @@ int64_t SpillFile::write(const char* block, int64_t bytes) {
   const bool is_held = !unused.held.empty();
   std::vector<int64_t>& offsets = is_held ? unused.held : unused.holes;
   const int64_t offset = offsets.empty() ? size_ : offsets.back();
-  const bool is_over = offset + bytes > max_bytes_;
+  for (auto& [size, others] : unused_) {  // Blocks of other sizes give their room up.
+    while (!is_held && held_ + bytes > max_bytes_ && punch_hole(size, others)) continue;
+  }
+  const bool is_over = !is_held && held_ + bytes > max_bytes_;
   write_error_ = is_over ? EFBIG : write_fully(descriptor_, block, bytes, offset);
+  refuses_overwrites_ = is_held && write_error_;
   if (write_error_) return kNowhere;
   offsets.empty() ? void(size_ += bytes) : offsets.pop_back();
   held_ += is_held ? 0 : bytes;
@@ -116,6 +118,19 @@ void SpillFile::free(int64_t offset, int64_t bytes) {
   used_ -= bytes;
 }
 
+bool SpillFile::punch_hole(int64_t bytes, Unused& unused) {
+  if (!can_punch_ || unused.held.empty()) return false;
+  const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
+  if (fallocate(descriptor_, mode, unused.held.back(), bytes) < 0) {
+    can_punch_ = errno != EOPNOTSUPP;
+    return false;
+  }
+  unused.holes.push_back(unused.held.back());
+  unused.held.pop_back();
+  held_ -= bytes;
+  return true;
+}
+
 void SpillFile::punch_holes() {
   if (write_error_) return;  // On a full disk, nobody else may get the room that is left.
   if (used_ == 0 && size_ > 0 && ftruncate(descriptor_, 0) == 0) {
@@ -123,16 +138,9 @@ void SpillFile::punch_holes() {
     size_ = held_ = 0;
   }
   for (auto& [bytes, unused] : unused_) {
-    for (int i = 0; i < kHolesAtOnce && can_punch_ && !unused.held.empty(); ++i) {
-      if (held_ - used_ <= std::max(used_ / 32, kSpareBlocks * bytes)) return;
-      const int mode = FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE;
-      if (fallocate(descriptor_, mode, unused.held.back(), bytes) < 0) {
-        can_punch_ = errno != EOPNOTSUPP;
-        return;
-      }
-      unused.holes.push_back(unused.held.back());
-      unused.held.pop_back();
-      held_ -= bytes;
+    for (int i = 0; i < kHolesAtOnce; ++i) {
+      const bool has_many = held_ - used_ > std::max(used_ / 32, kSpareBlocks * bytes);
+      if (!has_many || !punch_hole(bytes, unused)) break;
     }
   }
 }

@@ -14,6 +14,7 @@ namespace fleetps {
 // The file could not be read, or gave back other bytes than it was given.
 class DiskError : public std::runtime_error {
  public:
+  using std::runtime_error::runtime_error;
   DiskError(const std::string& file, const std::string& cause);
 
   static DiskError unreadable(const std::string& file, int64_t offset, int error);
@@ -52,6 +53,9 @@ class SpillFile {
   int64_t write(const char* block, int64_t bytes);
   int write_error() const { return write_error_; }
 
+  // Whether its last write failed even in room that it had already. Then freeing more cannot help.
+  bool refuses_overwrites() const { return refuses_overwrites_; }
+
   void read(int64_t offset, int64_t bytes, char* block) const;  // Throws DiskError.
   void free(int64_t offset, int64_t bytes);
 
@@ -64,6 +68,7 @@ class SpillFile {
   };
 
   void choose_alignment();
+  bool punch_hole(int64_t bytes, Unused& unused);
 
   int descriptor_;
   std::string name_;
@@ -72,7 +77,7 @@ class SpillFile {
   int64_t disk_bytes_ = 0;  // What the file has, and what is free beside it.
   double measured_at_s_ = -1;
   int write_error_ = 0;
-  bool can_punch_ = true;
+  bool can_punch_ = true, refuses_overwrites_ = false;
   std::map<int64_t, Unused> unused_;  // By the size of the blocks.
 };
 

@@ -298,6 +298,12 @@ void read_parts(const TieredTable::Parts& parts, const uint64_t* ids, int column
                 bool unknown_as_zeros, float* out, const Threads& threads) {
   if (parts.empty()) return;
   DiskTier& tier = *parts[0].table->tier_;
+  if (tier.is_save_behind()) {
+    for (const auto& [table, first_id, n, first_float] : parts) {
+      table->read(ids + first_id, n, column, unknown_as_zeros, out + first_float);
+    }
+    return;
+  }
   tier.fetch(TieredTable::wanted_by(parts, ids), Purpose::kLookup);
   read_parts(TieredTable::in_ram(parts), ids, column, unknown_as_zeros, out, threads);
   tier.settle(true);

@@ -33,6 +33,8 @@ class TieredTable {
   int64_t bytes() const;
   Tiers tiers() const;
 
+  std::string& name() { return cache_->name; }
+
   // A scan's positions are the row numbers, for rows that have never been on disk, and after them
   // the others in the order of their hashes. A row can move only to a later position, unless it is
   // replaced, so a paused scan misses none. It may meet one twice.
@@ -59,6 +61,7 @@ class TieredTable {
   void begin_snapshot() { cache_->require_sound(), cache_->begin_snapshot(); }
   void end_snapshot() { cache_->log.end_snapshot(), ram_.end_snapshot(); }
   Snapshot* snapshot() const { return ram_.snapshot(); }
+  int64_t snapshot_bytes() const { return ram_.snapshot_bytes(); }
   int64_t take_rows(int64_t most, RowsOut out) {
     return cache_->require_sound(), cache_->take_rows(most, out);
   }
