@@ -56,11 +56,12 @@ class ShardReader:
 
     def read_piece(self) -> list[r.Records]:
         """All changed ids go in every piece, so the copy never has more than a bound allows."""
-        ids, nbytes = self._changed, 0
+        # The walk goes further than the changes, so it ends even while the tables grow.
+        ids, nbytes, goal = self._changed, 0, self._changed_bytes + PIECE_BYTES // 2
         self._changed, self._changed_bytes = defaultdict(list), 0
         for key, found, found_bytes in self._walk:
             ids[key].append(found)
-            if (nbytes := nbytes + found_bytes) >= PIECE_BYTES // 2:
+            if (nbytes := nbytes + found_bytes) >= goal:
                 break
         else:
             self.has_walked = True
