@@ -35,7 +35,7 @@ from support import JOBS, wait_until
 from test_checkpoints import FORMAT_1
 
 from fleetps import CheckpointError, ConfigurationError, SparseEmbedding, fleet
-from fleetps.formats.checkpoint import CHECKPOINT
+from fleetps.formats.folder import _checksum
 from fleetps.protocol import messages as m
 from fleetps.transport import codec
 from fleetps.transport.secret import Secret
@@ -329,8 +329,9 @@ def test_a_mutated_manifest_with_a_right_checksum_loads_or_is_refused_whole(tmp_
     outcomes = []
     for _ in range(600):
         changed = mutate(saved, rng, ODD)
-        (folder / "manifest.json").write_bytes(
-            CHECKPOINT.encode(changed if type(changed) is dict else {})
+        changed = changed if type(changed) is dict else {}
+        (folder / "manifest.json").write_text(
+            json.dumps(changed | {"checksum": _checksum(changed)})
         )
         node = None
         try:

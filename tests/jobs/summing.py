@@ -25,22 +25,15 @@ stock = torch.nn.Embedding.from_pretrained(torch.zeros(ROWS, 2), freeze=False, s
 inner = torch.optim.SGD([dense, *named.parameters(), stock.weight], lr=1.0, maximize=True)
 fields = {"mode": "async", "max_staleness": 1} if mode == "bounded" else {"mode": mode}
 optimizer = fleet.distributed_optimizer(inner, fleet.DistributedStrategy(k_steps=2, **fields))
-# Sync mode takes the workers' mean, and geo mode does for dense weights.
-dense_share, row_share = (
-    (workers if mode in ("sync", "geo") else 1),
-    (workers if mode == "sync" else 1),
-)
+# Sync mode takes the workers' mean. So does geo mode, except for a named table.
+share, named_share = (workers if mode in modes else 1 for modes in (("sync", "geo"), ("sync",)))
 
 fleet.barrier_worker()
-before = named(torch.arange(ROWS) * 2**40).detach()[:, 0].clone(), dense[0].item()
-fleet.barrier_worker()
 generator, pushed = torch.Generator().manual_seed(rank), torch.zeros(ROWS)
-rounds, longest_s, stops = 0, 0.0, 0
+rounds = stops = 0
 while not stops:
     for ids in torch.randint(ROWS, (STEPS_A_ROUND, 700), generator=generator):
-        began = time.monotonic()
         optimizer.minimize(dense.sum() + named(ids * 2**40).sum() + stock(ids).sum())
-        longest_s = max(longest_s, time.monotonic() - began)
         pushed += ids.bincount(minlength=ROWS)
         time.sleep(pause_s)
     rounds += 1
@@ -53,16 +46,19 @@ while not stops:
             log.write(".")
 
 fleet.barrier_worker()
-rows = (before[0] + torch.from_numpy(fleet.util.all_reduce(pushed)) / row_share).tolist()
+pushed = fleet.util.all_reduce(pushed)
 result = {
-    "expected": [[before[1] + rounds * STEPS_A_ROUND * workers / dense_share], rows, rows],
+    "expected": [
+        [rounds * STEPS_A_ROUND * workers / share],
+        (pushed / named_share).tolist(),
+        (pushed / share).tolist(),
+    ],
     "found": [
         dense.unique().tolist(),
         named(torch.arange(ROWS) * 2**40)[:, -1].tolist(),
         stock.state_dict()["weight"][:, -1].tolist(),
     ],
     "steps": rounds * STEPS_A_ROUND,
-    "longest_s": longest_s,
 }
 Path(f"result{rank}.json").write_text(json.dumps(result))
 fleet.stop_worker()
