@@ -35,6 +35,7 @@ from support import JOBS, wait_until
 from test_checkpoints import FORMAT_1
 
 from fleetps import CheckpointError, ConfigurationError, SparseEmbedding, fleet
+from fleetps.formats.checkpoint import CHECKPOINT
 from fleetps.formats.folder import _checksum
 from fleetps.protocol import messages as m
 from fleetps.transport import codec
