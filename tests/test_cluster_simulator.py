@@ -1,11 +1,9 @@
 """To replay one seed: `ClusterScenario(seed, empty_folder).play()`."""
 
-from collections import Counter
-
 import pytest
 from simulator.cluster_scenario import ClusterScenario
 from simulator.scenario import MODES
-from test_simulator import quick, seeds_of  # noqa: F401
+from test_simulator import play, quick, seeds_of  # noqa: F401
 
 from fleetps.protocol import replication as r
 from fleetps.server.replication import copying
@@ -16,21 +14,11 @@ from fleetps.server.replication.primary import Primary
 LOST = "pushes were lost"
 
 
-def play(seeds, folder):
-    faults = Counter()
-    for seed in seeds:
-        try:
-            faults += ClusterScenario(seed, folder / str(seed)).play()
-        except AssertionError as error:
-            raise AssertionError(f"seed {seed}: {error}") from error
-    return faults
-
-
 def assert_caught(cause, mode, folder):
     """A fault that is put in may also make a job hang or raise, before one shows this cause."""
     for seed in seeds_of(mode):
         try:
-            play([seed], folder)
+            play([seed], folder, ClusterScenario)
         except AssertionError as error:
             if cause in str(error):
                 return
@@ -39,7 +27,7 @@ def assert_caught(cause, mode, folder):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_no_answered_push_is_lost_or_doubled_and_the_copies_are_equal(mode, tmp_path):
-    faults = play(seeds_of(mode), tmp_path)
+    faults = play(seeds_of(mode), tmp_path, ClusterScenario)
     kinds = ["server death", "restart", "freeze", "one-way partition", "split", "join", "drained"]
     kinds += ["register down", "failover or move", "save", "load", "ordered row", "equal copies"]
     assert min(faults[kind] for kind in kinds) >= 25, faults

@@ -34,11 +34,11 @@ def quick(monkeypatch, caplog):
     os.sched_setaffinity(0, cores)
 
 
-def play(seeds, folder):
+def play(seeds, folder, scenario=Scenario):
     faults = Counter()
     for seed in seeds:
         try:
-            faults += Scenario(seed, folder / str(seed)).play()
+            faults += scenario(seed, folder / str(seed)).play()
         except AssertionError as error:
             raise AssertionError(f"seed {seed}: {error}") from error
     return faults

@@ -266,9 +266,10 @@ class Client:
                 finally:
                     self._is_polling = False
             signals.deliver(is_stalled=silent_s >= _STALLED_S)
-        why = self._transport.why_silent(quietest.server)
         if quietest.is_stalled and quietest.unanswered_probes < 2:
             why = f"It says that {quietest.waiting}."
+        else:
+            why = self._transport.why_silent(quietest.server)
         error = ServerUnavailableError(
             f"{quietest.name} did not answer worker {self._worker}'s {ticket.kind.op!r} request "
             f"within {timeout_s:g} s. {why}"

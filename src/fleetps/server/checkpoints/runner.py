@@ -48,11 +48,8 @@ class CheckpointRunner:
         may_restore: bool,
     ) -> None:
         self._transfers = Transfers(shard, registry, sessions, waits, options, files)
-        self.fence, self.autosave = (
-            self._transfers.fence,
-            Autosave(self._transfers, not may_restore),
-        )
-        self.history = self._transfers.history
+        self.fence, self.history = self._transfers.fence, self._transfers.history
+        self.autosave = Autosave(self._transfers, has_taken_over=not may_restore)
         self.own_failure: FleetError | None = None  # That of its last restore or own save.
         self._membership = registry.membership
         self._running: dict[Process, _Running] = {}

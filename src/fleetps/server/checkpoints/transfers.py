@@ -83,9 +83,7 @@ class Transfers:
         part = saving.describe(self.shard, self.registry, save_id)
         part.loads = self.history.loads
         for worker, session in self.sessions.items():
-            seq, parked = session.reached, self._waits.parked.get(worker)
-            if parked and not parked.condition.has_applied:
-                seq = min(seq, parked.call.seq - 1)
+            seq = self._waits.applied_through(session)
             member = self._membership.find(session.process)
             runs = member is not None and member.state in (State.RUNNING, State.LOST)
             part.workers.append(checkpoint.SavedWorker(worker, session.process[1].hex(), seq, runs))
