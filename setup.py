@@ -60,7 +60,8 @@ class Build(build_ext):
         bindings = build.join("binding/all.cpp", sorted(CSRC.glob("binding/*.cpp")))
         binding = build.compile([*cxx, *python], bindings)
         cuda_objects = compile_cuda(build, python) if NVCC else []
-        sources = sorted([*CSRC.glob("cpu/*.cpp"), *CSRC.glob("disk/*.cpp")])
+        folders = "cpu", "dataplane", "disk"
+        sources = sorted(path for folder in folders for path in CSRC.glob(f"{folder}/*.cpp"))
         cpu = {path.name: build.compile(cxx, path) for path in sources}
         linker = [*self.compiler.compiler_cxx, "-shared", *shlex.split(os.getenv("LDFLAGS", ""))]
         objects = [*cpu.values(), binding]

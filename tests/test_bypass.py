@@ -129,10 +129,10 @@ def test_a_server_can_be_told_to_keep_the_order():
     assert isinstance(push(a)["a"].reply, m.Pushed)
 
 
-def serve(processes, *flags, port=None, patience_s=1e6):
+def serve(processes, *flags, port=None, patience_s=1e6, setup="pass"):
     """By default a push waits for its lookup however slow the machine is."""
     code = f"from fleetps.server import bypass; bypass.PATIENCE_S = {patience_s}"
-    code += "; import fleetps.__main__"
+    code += f"; {setup}; import fleetps.__main__"
     bind = f"127.0.0.1:{port or free_port()}"
     return processes.python("-c", code, "serve", "--bind", bind, *flags).endpoint
 

@@ -26,11 +26,11 @@ def test_the_vector_path_is_chosen_where_the_processor_has_it():
 @given(st.lists(any_id, max_size=200), st.integers(1, 7))
 def test_unique_finds_each_id_once_and_routes_it_by_the_id_alone(values, servers):
     ids = torch.tensor(values, dtype=torch.int64)
-    unique = ops.Unique(ids, servers)
+    unique = ops.Unique(ids, span := (0, servers, servers))
     assert sorted(unique.ids.tolist()) == sorted(set(values))
     assert torch.equal(unique.ids[unique.positions], ids)
     for server, owned in enumerate(unique.ids.split(unique.counts)):
-        assert ops.Unique(owned.flip(0), servers).counts[server] == len(owned)
+        assert ops.Unique(owned.flip(0), span).counts[server] == len(owned)
 
 
 LAYOUTS = [
@@ -53,12 +53,13 @@ def test_several_tables_are_deduplicated_as_each_would_be_alone(tables, asked, s
     def tensor(values):
         return laid_out(torch.tensor(values, dtype=torch.int64))
 
-    joint = ops.UniqueByTable([list(map(tensor, own)) for own in tables], shards)
+    spans = [(n % shards, shards - n % shards, shards) for n in range(len(tables))]
+    joint = ops.UniqueByTable([list(map(tensor, own)) for own in tables], spans)
     every = [lookup for own in tables for lookup in own]
     assert joint.array[joint.positions].tolist() == [id for lookup in every for id in lookup]
     start = first = 0
     for number, own in enumerate(tables):
-        alone = ops.Unique(torch.cat([tensor(lookup).flatten() for lookup in own]), shards)
+        alone = ops.Unique(torch.cat([tensor(lookup).flatten() for lookup in own]), spans[number])
         distinct = alone.ids.tolist()
         assert joint.array[start : start + len(distinct)].tolist() == distinct
         assert joint.counts[number].tolist() == alone.counts
@@ -74,7 +75,7 @@ def test_several_tables_are_deduplicated_as_each_would_be_alone(tables, asked, s
 
 @pytest.mark.parametrize("stride", [1, 6, 2**32, 2**48])
 def test_ids_with_a_pattern_spread_evenly_over_servers(stride):
-    counts = torch.tensor(ops.Unique(torch.arange(30_000) * stride, 6).counts)
+    counts = torch.tensor(ops.Unique(torch.arange(30_000) * stride, (0, 6, 6)).counts)
     assert ((counts - 5000) ** 2 / 5000).sum() < 20.5  # Chi-square, 5 degrees, p = 0.001.
 
 
@@ -166,7 +167,7 @@ def sampler_samples():
 
 def opcheck_samples():
     ids, rows = torch.tensor([[5, -1, 5], [2**62, 9, 9]]), torch.randn(4, 3)
-    unique = ops.Unique(ids, 2)
+    unique = ops.Unique(ids, (0, 2, 2))
     bags = unique.positions.flatten(), torch.tensor([0, 2, 2, 6])
     return sampler_samples() | {
         "gather": [(rows, unique.positions)],

@@ -8,6 +8,7 @@ import os
 import re
 import signal
 import struct
+import time
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import zmq
 from nodes import TO_SERVER, TO_WORKER
 from proxy import Proxy
 from support import JOBS, assert_same, exact, plain_step, wait_until
+from test_bypass import serve
 from test_faults import OWN_SAVES, Counter, stop
 from test_strangers import CURVE, PLAIN
 from torch import nn, optim
@@ -94,6 +96,26 @@ def test_steps_stay_off_the_network_unless_either_side_says_no(
     assert bool(mapped(processes.started[0].pid)) == is_shared
     assert bool(ours(mapped())) == (worker != OFF)
     assert counter.counts() == ([5], [5])
+
+
+def test_a_delayed_push_that_the_data_plane_takes_over_is_answered_in_its_block(processes):
+    """This server ticks very often, so its plane closes and opens again while a push waits."""
+    setup = "from fleetps.server import data_plane, loop"
+    setup += "; data_plane._MAX_BACKOFF, loop._TICK_S = 0, 0.001"
+    with contextlib.closing(Proxy(serve(processes, patience_s=0.2, setup=setup))) as proxy:
+        fleet.init(servers=proxy.endpoint)
+        counter = Counter(SIZE)
+        counter.step(3)
+        counter.counts()
+        before = len(proxy.carried)
+        for _ in range(10):
+            counter.step()
+            time.sleep(0.01)
+        counter.table.num_rows()
+        carried, counts = len(proxy.carried) - before, counter.counts()
+        fleet.stop_worker()
+    assert carried < counter.dense.nbytes
+    assert counts == ([13], [13])
 
 
 def test_a_python_that_has_no_names_for_memfds_shares_too(processes):

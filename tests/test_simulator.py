@@ -9,6 +9,7 @@ import numpy as np
 import psutil
 import pytest
 from simulator.scenario import MODES, Scenario
+from simulator.world import Server
 
 from fleetps.persistence import cut
 from fleetps.protocol import messages as m
@@ -52,7 +53,9 @@ def seeds_of(mode):
 def test_each_push_is_applied_once_the_bound_holds_and_the_job_ends(mode, tmp_path):
     faults = play(seeds_of(mode), tmp_path)
     kinds = ["loss", "duplication", "delay", "partition", "worker death", "server death", "save"]
-    kinds += ["save after a restart", "load", "ordered row"] + ["eviction"] * (mode != "geo")
+    kinds += ["save after a restart", "load", "ordered row", "small table"]
+    kinds += ["eviction"] * (mode != "geo")
+    assert faults["data plane"] >= 1000 or mode != "async"
     assert min(faults[kind] for kind in kinds) >= 15, faults
     assert (
         faults["bypass"] >= 500
@@ -94,6 +97,7 @@ def test_it_catches_pushes_that_are_applied_out_of_order(tmp_path, monkeypatch):
                 rows.values = rows.values.astype(np.float32)
         return apply(shard, mutation, *caller)
 
+    monkeypatch.setattr(Server, "can_run_plane", False)
     monkeypatch.setattr(Shard, "apply", swaps_two_steps)
     with pytest.raises(AssertionError, match="out of order"):
         play(seeds_of("async"), tmp_path)
@@ -124,7 +128,7 @@ def test_it_catches_a_cut_that_ignores_a_worker_which_has_yet_to_reconnect(tmp_p
     monkeypatch.setattr(cut, "_lagging", only_those_that_every_shard_sees)
     monkeypatch.setattr("fleetps.coordinator.membership.Membership.may_resume", lambda *_: False)
     with pytest.raises(AssertionError, match="a push on one shard and not on another"):
-        play(seeds_of("async"), tmp_path)
+        play(reversed(seeds_of("async")), tmp_path)  # One of the last seeds shows it.
 
 
 def test_it_catches_a_load_that_leaves_the_dense_weights(tmp_path, monkeypatch):

@@ -38,7 +38,7 @@ def test_a_header_stays_within_a_frame_however_many_small_arrays_it_has():
 
 @pytest.mark.parametrize("version", [1, 9])
 def test_another_version_is_named(version):
-    with pytest.raises(codec.MalformedMessageError, match=f"version {version}, .* reads version 3"):
+    with pytest.raises(codec.MalformedMessageError, match=f"version {version}, .* reads version 4"):
         TO_WORKER.decode([b"FPS" + bytes([version]) + msgpack.packb({})])
 
 

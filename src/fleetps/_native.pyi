@@ -1,6 +1,6 @@
 """The native module. Every kernel releases the GIL; `csrc/` holds the contracts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
@@ -214,7 +214,9 @@ def hash_rows(rows: NDArray[np.uint8], /) -> _Ids: ...
 IdMatrix: TypeAlias = tuple[int, int, int, int, int]
 
 class BatchIds:
-    def __init__(self, lookups: list[IdMatrix], each: list[int], shards: int, /) -> None: ...
+    def __init__(
+        self, lookups: list[IdMatrix], each: list[int], spans: Sequence[tuple[int, int, int]], /
+    ) -> None: ...
     def arrays(self) -> tuple[_Ids, NDArray[np.int32], _Ids]: ...
     def match(self, table: int, ids: IdMatrix, /) -> int: ...
     def locate(self, table: int, ids: IdMatrix, positions: int, /) -> bool: ...
@@ -272,3 +274,83 @@ def wait_at_exit(pid: int, /) -> None: ...
 
 # Returns how many values came before the first that it cannot hash. Objects keep the GIL.
 def hash_values(values: NDArray[np.generic], seed: int, ids: NDArray[np.int64], /) -> int: ...
+def same_bytes(one: _Frame, other: _Frame, /) -> bool: ...
+
+# The data plane. csrc/dataplane/state.h describes what it is lent.
+
+_Frame: TypeAlias = bytes | memoryview
+_Message: TypeAlias = tuple[bytes, list[_Frame]]  # The peer, and the frames.
+_Send: TypeAlias = Callable[[bytes, list[_Frame]], bool]
+_BypassRequest: TypeAlias = tuple[int, bool, str]
+_Problem: TypeAlias = tuple[str, int | None, int]
+# The last item raises the error that ended the step, if one did.
+AppliedStep: TypeAlias = tuple[
+    int, int, str, float, float, bool, list[_Problem], Callable[[], None] | None
+]
+
+class ReadBypass:
+    due_at: float | None
+    def __init__(self, is_on: bool, patience_s: float, /) -> None: ...
+    def take_due(self, now: float, /) -> int | None: ...
+    def is_delaying(self, worker: int, /) -> bool: ...
+    def delays(
+        self, worker: int, queued: int, first: _BypassRequest, last: _BypassRequest, now: float, /
+    ) -> bool: ...
+
+class LentSession:
+    received: int
+    acked: int
+    written: int
+    last_change: int
+    requested_at: float | None
+    clock: int | None
+    staleness: float
+    is_unreachable: bool
+    stats: bytes
+    skipped: bytes
+    position: bytes | None
+    def unacknowledged(self) -> list[AppliedStep]: ...
+    def queue(self) -> list[_Message]: ...
+
+class LentShard:
+    updates: int
+    def add_sparse(self, tables: dict[str, SparseTable], /) -> None: ...
+    def add_dense(
+        self, key: str, columns: _Floats, bounds: _Ids, steps: _Ids, moved: bytes, in_use: int
+    ) -> None: ...
+    def add_policy(
+        self, key: str, global_step: float, floor: int, expected: dict[int, float], /
+    ) -> None: ...
+    def add_session(
+        self,
+        worker: int,
+        incarnation: bytes,
+        peer: bytes,
+        received: int,
+        acked: int,
+        written: int,
+        last_change: int,
+        /,
+    ) -> None: ...
+    def dense(self, key: str, /) -> tuple[bytes, int]: ...
+    def policy(self, key: str, /) -> tuple[float, dict[int, float]]: ...
+    def used_sessions(self) -> dict[int, LentSession]: ...
+
+class DataPlane:
+    admitted: int
+    has_stopped: bool
+    unanswered: _Message | None
+    def __init__(self, epoch: int, threads: Threads, /) -> None: ...
+    def add_shard(
+        self, number: int, bypass: ReadBypass, updates: int, edits: int, loads: int, loaded: str, /
+    ) -> LentShard: ...
+    def add_block(self, address: bytes, block: NDArray[np.uint8]) -> None: ...
+    def adopt(self, peer: bytes, frames: list[_Frame], /) -> bool: ...
+    def serve(self, peer: bytes, frames: list[_Frame], now: float, send: _Send, /) -> None: ...
+    def run_due(self, now: float, send: _Send, /) -> None: ...
+
+class ZmqSocket:
+    def __init__(self, library: str, router: int, /) -> None: ...
+    def run(
+        self, plane: DataPlane, until: float, bounds_s: list[float], /
+    ) -> tuple[list[int], float]: ...

@@ -242,8 +242,8 @@ def test_a_later_format_or_another_programs_folder_is_named(tmp_path):
     for call in (fleet.save_persistables, fleet.load_model):
         with pytest.raises(CheckpointError, match="not from fleetps"):
             call(tmp_path)
-    (tmp_path / "manifest.json").write_text('{"format": "fleetps checkpoint", "version": 2}')
-    with pytest.raises(CheckpointError, match=r"format version 2.*Upgrade"):
+    (tmp_path / "manifest.json").write_text('{"format": "fleetps checkpoint", "version": 3}')
+    with pytest.raises(CheckpointError, match=r"format version 3.*Upgrade"):
         fleet.load_model(tmp_path)
 
 

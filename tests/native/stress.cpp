@@ -34,7 +34,8 @@ void share_tables(const std::vector<uint64_t>& all_ids, int64_t count) {
   for (int round = 0; round < 3; ++round) {
     std::vector<IdMatrix> lookups;
     for (int64_t t = 0; t < 2 * count; ++t) lookups.push_back({&all_ids[t + round], 2, kIds, 1, 3});
-    const BatchIds batch(lookups, std::vector<int64_t>(count, 2), 1);
+    const BatchIds batch(lookups, std::vector<int64_t>(count, 2),
+                         std::vector<BatchIds::Span>(count, {0, 1}), 1);
     TableParts<SparseTable<RowStore>> parts;
     for (int64_t t = 0, first = 0; t < count; first += batch.arrays->counts[t++]) {
       CHECK(batch.match(t, lookups[2 * t + 1]) == 2 * t + 1);

@@ -12,8 +12,7 @@ from fleetps.server.replication.cluster import Seat
 from fleetps.transport import codec
 from fleetps.transport.register import Register, RegisterError
 from fleetps.transport.secret import Secret
-from fleetps.transport.zmq_server import Received
-from simulator.world import PIECE_S, TO_SERVER, Inline, Process, Server, World
+from simulator.world import PIECE_S, Inline, Process, Server, World
 
 SECRET = Secret("simulated")
 REGISTER = "register"
@@ -120,7 +119,7 @@ class ClusterServer(Server):
 
     def _take(self, peer, frames):
         if self.node:
-            self._inbox.append(Received(peer, TO_SERVER.decode(frames)))
+            self._inbox.append((peer, frames))
             self._work()
 
     def _run_soon(self, delay_s):

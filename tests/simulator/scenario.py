@@ -12,7 +12,7 @@ from fleetps.launch.launchers import Launcher
 from fleetps.launch.ranks import Rank, Role
 from fleetps.launch.start import Launch
 from fleetps.persistence import checkpoint
-from fleetps.protocol.placement import Placement
+from fleetps.protocol.placement import WEIGHTS_A_SHARD, Placement
 from fleetps.server import bypass
 from fleetps.server.options import Options
 from fleetps.training.job import Job
@@ -61,6 +61,7 @@ class Scenario:
         # With the long patience, faults and saves come while a push is delayed for a lookup.
         self.patience_s = rng.choice([bypass.PATIENCE_S, 0.3])
         self.reads_rows = self.mode in ("async", "bounded") and rng.random() < 0.4
+        self.weights_a_shard = (WEIGHTS_A_SHARD, 64)[seed // 4 % 2]
         self.begun = [0] * self.workers
         self.may_be_lost = np.zeros((self.workers, STEPS), bool)
         self.has_crashed = False
@@ -82,7 +83,12 @@ class Scenario:
         def errors():
             return [process.error for process in world.processes.values() if process.error]
 
-        with mock.patch.object(bypass, "PATIENCE_S", self.patience_s):
+        if self.has_named_tables:  # Their checks need a part of the other tables on each shard.
+            self.weights_a_shard = 1
+        with (
+            mock.patch.object(bypass, "PATIENCE_S", self.patience_s),
+            mock.patch("fleetps.protocol.placement.WEIGHTS_A_SHARD", self.weights_a_shard),
+        ):
             has_ended = world.run(lambda: errors() or self.is_over(), ENDS_WITHIN_S)
         if errors():
             raise AssertionError(f"a worker raised {errors()[0]!r}") from errors()[0]
@@ -215,8 +221,11 @@ class Scenario:
 
     def read_tables(self):
         self.shards = shards = self.find_shards()
-        dense = np.stack([table.read(0) for shard in self.shards for table in shard.dense.values()])
+        dense = np.concatenate(
+            [table.read(0) for shard in shards for table in shard.dense.values()]
+        )
         self.dense = dense.reshape(len(shards), self.workers, STEPS)
+        self.world.faults["small table"] += bool(shards[0].spans)
         self.rows = {
             key: [Rows(*shard.sparse[key].dump(0, shard.sparse[key].end)) for shard in self.shards]
             for key in self.shards[0].sparse

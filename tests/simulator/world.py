@@ -79,7 +79,9 @@ class World:
 
 
 class Server:
-    """The real loop and request logic. To the loop, this is the transport."""
+    """The real loop, data plane and request logic. To the loop, this is the transport."""
+
+    can_run_plane = True
 
     def __init__(self, world, index, options):
         self.world, self.index, self._options = world, index, options
@@ -99,7 +101,8 @@ class Server:
     def arrive(self, process, frames):
         if not self.node:
             return
-        self._inbox.append(Received(process.peer, message := TO_SERVER.decode(frames)))
+        message = TO_SERVER.decode(frames)
+        self._inbox.append((process.peer, frames))
         self._run(self._turn)
         if self.node and isinstance(getattr(message, "request", None), m.Lookup):
             shard = self.node.shards.get(message.shard)
@@ -115,14 +118,37 @@ class Server:
         return self.world.now
 
     def receive(self, timeout_s):
-        return self._inbox.popleft() if self._inbox else None
+        return self.unpack(*self._inbox.popleft()) if self._inbox else None
+
+    def unpack(self, peer, frames):
+        return Received(peer, TO_SERVER.decode(frames))
+
+    def run_plane(self, plane, until, bounds_s):
+        before = plane.admitted
+        if self._inbox:
+            plane.serve(*self._inbox.popleft(), self.now(), self._send_frames)
+        plane.run_due(self.now(), self._send_frames)
+        self.world.faults["data plane"] += plane.admitted - before
+        return [0] * (len(bounds_s) + 1), 0.0
+
+    def lend_blocks(self, plane):
+        pass
+
+    def frames_in_block(self, peer, shard, seq):
+        return None
+
+    def forget_request(self, peer, shard, seq):
+        pass
 
     def send(self, peer, message):
         failure = getattr(getattr(message, "reply", None), "message", "")
         assert "refused a request" not in failure and "Error(" not in failure, message
+        return self._send_frames(peer, codec.encode(message))
+
+    def _send_frames(self, peer, frames):
         if not self.world.is_connected(process := self.world.processes[peer], self.index):
             return False
-        self.world.carry(lambda frames: process.arrive(self.index, frames), codec.encode(message))
+        self.world.carry(lambda sent: process.arrive(self.index, sent), frames)
         return True
 
     def _run(self, turn):

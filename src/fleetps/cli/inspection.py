@@ -60,7 +60,7 @@ def _delta_lines(folder: Location, base: ExportManifest) -> Iterator[str]:
 
 def _checkpoint_lines(saved: Checkpoint) -> Iterator[str]:
     part = "" if saved.only is None else f"server {saved.only} of "
-    yield f"  format {CHECKPOINT.version}, from {part}{saved.servers} servers"
+    yield f"  format {saved.format_version()}, from {part}{saved.servers} servers"
     for key, step in saved.global_steps.items():
         yield f"  {shown(key)}: global step {step:,.0f}"
     labels, steps = {}, {key: iter(table.steps) for key, table in saved.dense.items()}
@@ -69,14 +69,23 @@ def _checkpoint_lines(saved: Checkpoint) -> Iterator[str]:
         if parameter.kind == "stock":
             labels[key] = label
         elif parameter.kind == "dense":
-            rule = shown(parameter.rule)
-            yield f"  dense {label}: {parameter.shape}, {rule}, {next(steps[key]):,} steps"
+            rule, step = shown(parameter.rule), next(steps[key])
+            yield f"  dense {label}: {parameter.shape}, {rule}, {step:,} steps{_where(saved, key)}"
     for key, table in saved.sparse.items():
         waiting = f", {table.waiting:,} ids waiting" if table.waiting else ""
         yield (
             f"  sparse {labels.get(key, shown(key))}: {table.rows:,} rows of {table.spec.dim}, "
             f"{shown(table.spec.rule or 'no optimizer')}, {table.step:,} steps{waiting}"
+            f"{_where(saved, key)}"
         )
     for file in saved.files:
         if file.kind == "worker":
             yield f"  the first worker's {shown(file.table)}: {name_bytes(file.bytes)}"
+
+
+def _where(saved: Checkpoint, key: str) -> str:
+    """An own save has nothing of a small table that other servers hold."""
+    span = saved.span_of(key)
+    if saved.only is None or saved.only in span.shards:
+        return ""
+    return f" (it lies on other servers, from server {span.first} on)"

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from fleetps.protocol import messages as m
 from fleetps.protocol.placement import Placement
-from fleetps.protocol.specs import belongs_to
+from fleetps.protocol.specs import Floats, belongs_to
 
 log = logging.getLogger(__name__)
 
@@ -24,6 +24,9 @@ class Transport(Protocol):
     def pack(self, server: int, message: m.ToServer) -> Any: ...
     def send(self, server: int, packed: Any) -> None: ...
     def send_again(self, server: int, packed: Any) -> Any: ...
+    def send_ahead(self, server: int, values: Floats) -> int: ...
+    def forget_ahead(self) -> None: ...
+    def count_used_ahead(self) -> int: ...
     def ready(self) -> list[int]: ...
     def receive(self, server: int) -> m.ToWorker: ...
     def sleep(self, timeout_s: float) -> None: ...
@@ -69,9 +72,11 @@ class Channel:
     def owes(self, seq: int) -> bool:
         return seq in self._unanswered
 
-    def pack(self, seq: int, request: m.Request[Any], is_rounded: bool) -> Any:
+    def pack(self, seq: int, request: m.Request[Any], is_rounded: bool, skipped: m.Skipped) -> Any:
         acked = next(iter(self._unanswered), seq) - 1
-        envelope = m.Envelope(*self._address, seq, self.last_seq, acked, request, is_rounded)
+        envelope = m.Envelope(
+            *self._address, seq, self.last_seq, acked, request, is_rounded, skipped
+        )
         return self._transport.pack(self.server, envelope)
 
     def send(self, seq: int, request: m.Request[Any], packed: Any) -> None:

@@ -14,7 +14,8 @@ from fleetps.errors import FleetError, ServerUnavailableError
 from fleetps.protocol import messages as m
 from fleetps.protocol.cluster_map import ClusterMap
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS
-from fleetps.protocol.placement import Placement
+from fleetps.protocol.placement import COORDINATOR, Placement
+from fleetps.protocol.specs import Floats
 from fleetps.transport.codec import MalformedMessageError
 from fleetps.util import signals
 
@@ -59,6 +60,11 @@ class Ticket(Generic[m.R_co]):
     @property
     def is_answered(self) -> bool:
         return len(self.responses) == len(self.shards)
+
+    def by_shard(self) -> dict[int, m.R_co]:
+        """The replies, once it has been waited for."""
+        assert self.replies is not None
+        return dict(zip(self.shards, self.replies, strict=True))
 
 
 @dataclass(slots=True)
@@ -159,6 +165,24 @@ class Client:
             self.check()  # Another thread may have closed the client meanwhile.
             return self._submit(parts, is_rounded)
 
+    def send_ahead(self, shard: int, values: Floats) -> int:
+        """Sends an array of the next push early, if that can help. Returns the bytes that went."""
+        if not self.in_own_process:
+            return 0
+        with self._span("fleetps::send"), signals.critical, self._lock:
+            server = self._channels[shard].server
+            nbytes = 0 if self.failure else self._transport.send_ahead(server, values)
+            self._wake_others()
+        return nbytes
+
+    def forget_ahead(self) -> None:
+        with signals.critical, self._lock:
+            self._transport.forget_ahead()
+
+    def count_used_ahead(self) -> int:
+        with signals.critical, self._lock:
+            return self._transport.count_used_ahead()
+
     def wait(self, ticket: Ticket[R], timeout_s: float) -> list[R]:
         """Returns the replies, or raises if a shard is silent for `timeout_s`.
 
@@ -220,7 +244,13 @@ class Client:
 
     def _submit(self, parts: Mapping[int, m.Request[R]], is_rounded: bool) -> Ticket[R]:
         seq, channels = self.seq + 1, self._channels
-        packed = [channels[shard].pack(seq, part, is_rounded) for shard, part in parts.items()]
+        skipped, first = {}, parts.get(COORDINATOR)
+        if len(parts) < len(channels) and first and first.effect is not m.Effect.READ:
+            skipped = {n: each.last_seq for n, each in enumerate(channels) if n not in parts}
+        packed = [
+            channels[shard].pack(seq, part, is_rounded, skipped if shard == COORDINATOR else {})
+            for shard, part in parts.items()
+        ]
         ticket: Ticket[R] = Ticket(seq, m.Request, list(parts))
         try:
             self.seq, self._messages = seq, self._messages + len(parts)

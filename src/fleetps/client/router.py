@@ -1,7 +1,7 @@
 """Cuts requests into one part for each shard, and sends each part only where it is needed."""
 
 import itertools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar, cast
 
 import numpy as np
@@ -77,11 +77,16 @@ class Router:
         return self.client.submit(lookups, is_rounded)
 
     def send_update(
-        self, update: RoutedUpdate, stamps: Sequence[m.Stamp] | None, is_rounded: bool
+        self,
+        update: RoutedUpdate,
+        stamps: Sequence[m.Stamp] | None,
+        is_rounded: bool,
+        needed: Collection[int] | None = None,
     ) -> Ticket[m.Pushed]:
         """With a stamp for each shard, the update is a step.
 
-        A shard that has none of the ids gets the push too, so that its step count keeps up.
+        Every shard that is `needed` gets the push, even if it has none of the ids, so that its
+        step counts keep up. The others hear only of the steps that bring `stats`, for their status.
         """
         dense, rows = (
             self._by_shard(update.dense, _split),
@@ -91,11 +96,13 @@ class Router:
         for shard, row_pulls in enumerate(self._by_shard(update.row_pulls, _split_tables)):
             pull = m.Pull(update.pull.dense, row_pulls, update.pull.changes)
             push = m.Push(update.settings, dense[shard], rows[shard])
-            parts[shard] = (
-                m.Step(pull, push, stamps[shard], update.lookups, update.stats)
-                if stamps
-                else m.Update(pull, push)
-            )
+            if not stamps:
+                parts[shard] = m.Update(pull, push)
+            elif needed is None or shard in needed:
+                parts[shard] = m.Step(pull, push, stamps[shard], update.lookups, update.stats)
+            elif update.stats or any(each.ids.size for each in row_pulls):
+                stamp = replace(stamps[shard], weight=0)
+                parts[shard] = m.Step(m.Pull([], row_pulls), m.Push(), stamp, 0, update.stats)
         self.client.make_room(self.timeout_s)
         return self.client.submit(parts, is_rounded)
 

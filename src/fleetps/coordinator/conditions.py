@@ -1,10 +1,11 @@
 """A request in a shard's hands, and the base of the conditions that it may have to wait for."""
 
 from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Generic, TypeVar
 
-from fleetps.protocol.messages import Process, Pulled, Reply
+from fleetps.protocol.messages import Envelope, Process, Pulled, Reply, Skipped
+from fleetps.storage.dense import Allocate
 from fleetps.storage.shard import Caller, Shard
 
 _Request = TypeVar("_Request")
@@ -16,6 +17,19 @@ class Call(Caller, Generic[_Request]):
     process: Process
     request: _Request
     is_rounded: bool = False
+    skipped: Skipped = field(default_factory=dict)
+
+    @staticmethod
+    def of(sent: Envelope, allocate: Allocate) -> "Call[Any]":
+        return Call(
+            sent.worker,
+            sent.seq,
+            allocate,
+            process=sent.process,
+            request=sent.request,
+            is_rounded=sent.is_rounded,
+            skipped=sent.skipped,
+        )
 
 
 Waiting = dict[int, Call[Any]]  # By worker.

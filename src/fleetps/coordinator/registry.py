@@ -10,6 +10,7 @@ from fleetps.errors import InitializerReplacedError, ModelMismatchError, ServerU
 from fleetps.formats.matching import name_pairs
 from fleetps.protocol.limits import MAX_TABLES
 from fleetps.protocol.messages import Create, Declaration, Declare, Declared, Process, WorkerState
+from fleetps.protocol.placement import COORDINATOR, Spans, choose_spans
 from fleetps.protocol.specs import ParameterSpec, belongs_to, dense_sizes
 from fleetps.storage.mutations import AddDense, AddSparse, DropTable
 from fleetps.storage.shard import Shard
@@ -28,7 +29,8 @@ class ModelRegistry:
     def declare(self, call: Call[Declare]) -> "Registration":
         """Only the coordinator is asked, or else two models could each win a shard."""
         key, declaration = call.request.key, call.request.declaration
-        is_new, entry = key not in self.entries, self._accept(key, declaration, call.worker)
+        spans = choose_spans(declaration.parameters, self._shard.id.total)
+        is_new, entry = key not in self.entries, self._accept(key, declaration, spans, call.worker)
         entry.check_consistency(call.process, declaration.consistency)
         if is_new and (source := self._shard.source):
             entry.warning = f"is not in {source}, and starts from this worker's values"
@@ -45,7 +47,13 @@ class ModelRegistry:
         return entry
 
     def create(self, process: Process, request: Create) -> None:
-        entry = self._accept(request.key, request.declaration, process[0])
+        entry = self._accept(request.key, request.declaration, request.spans, process[0])
+        if self.spans_of(entry.parameters) != request.spans:
+            raise ModelMismatchError(
+                f"this server cuts the tables of {request.key} over other shards than server 0 "
+                "does, since they started from different saves. Start all servers from one "
+                "checkpoint that save_persistables wrote, or all from their own saves."
+            )
         entry.parameters = request.declaration.parameters  # Names, and `local`, may have changed.
         if request.term is None:
             entry.terms.pop(process, None)
@@ -59,7 +67,22 @@ class ModelRegistry:
                 f"this server came back from a checkpoint that is older than {request.key}, "
                 "whose values it has therefore lost. Start the job again on fresh servers."
             )
-        self.create(process, Create(request.key, request.declaration))
+        self.create(process, Create(request.key, request.declaration, None, request.spans))
+
+    def spans_of(self, parameters: list[ParameterSpec]) -> Spans:
+        held = self._shard.spans
+        return {p.table: held[p.table] for p in parameters if p.table in held}
+
+    def own_global_steps(self) -> dict[str, float]:
+        """Those of the optimizers whose every step comes to this shard."""
+        number, spans = self._shard.id.number, self._shard.spans
+        tables = {p.table: key for key, entry in self.entries.items() for p in entry.parameters}
+        here = {key for t, key in tables.items() if t not in spans or number in spans[t].shards}
+        return {
+            optimizer: step
+            for optimizer, step in self.global_steps.items()
+            if number == COORDINATOR or any(belongs_to(key, optimizer) for key in here)
+        }
 
     def drop(self, optimizer: str) -> None:
         """Forgets an optimizer, with the groups that were added to it. It may be gone already."""
@@ -98,17 +121,23 @@ class ModelRegistry:
             self.entries[key] = Registration(key, parameters, author, self)
         return self.entries[key]
 
-    def _accept(self, key: str, declaration: Declaration, worker: int) -> "Registration":
+    def _accept(
+        self, key: str, declaration: Declaration, spans: Spans, worker: int
+    ) -> "Registration":
         """Makes the declaration's tables, if it agrees with what the shard has."""
+        for span in spans.values():
+            span.check(self._shard.id.total)
         if key not in self.entries and len(self.entries) >= MAX_TABLES:
             raise ValueError(f"there are over {MAX_TABLES:,} declarations")
         self.compare(key, declaration.parameters, author := f"worker {worker}")
         for table, (spec, _) in declaration.sparse.items():
             self._shard.check_spec(table, spec)
         for table, sizes in dense_sizes(declaration.parameters).items():
-            self._shard.apply(AddDense(table, sizes, 1 + declaration.dense[table]))
+            self._shard.apply(
+                AddDense(table, sizes, 1 + declaration.dense[table], spans.get(table))
+            )
         for table, (spec, state_floats) in declaration.sparse.items():
-            self._shard.apply(AddSparse(table, spec, state_floats))
+            self._shard.apply(AddSparse(table, spec, state_floats, spans.get(table)))
         return self.add(key, declaration.parameters, author)
 
 
@@ -173,23 +202,23 @@ class Registration(WaitCondition):
     def release(self, waiting: Waiting) -> Replies:
         if self.is_ready:
             has_state = bool(self._registry.worker_state)
-            return dict.fromkeys(waiting, Declared(None, has_state, self._take_warning()))
+            return dict.fromkeys(waiting, self._declared(None, has_state))
         asking = [call.process for call in waiting.values() if self._runs(call.process)]
         if not self.is_being_set and asking and not self._registry.is_paused:
             self._initializer = asking[0]
         if self._initializer is None or self._initializer not in asking:
             return {}
         self.term += 1
-        return {self._initializer[0]: Declared(self.term, False, self._take_warning())}
+        return {self._initializer[0]: self._declared(self.term, False)}
 
     def explain(self, waiting: Waiting, free: Collection[int]) -> tuple[str, Collection[int]]:
         if self._initializer and self.is_being_set:
             return f"{self._key} waits for its initial values from", self._initializer[:1]
         return f"{self._key} waits for a checkpoint to be saved or loaded", ()
 
-    def _take_warning(self) -> str | None:
+    def _declared(self, term: int | None, has_worker_state: bool) -> Declared:
         warning, self.warning = self.warning, None
-        return warning
+        return Declared(term, has_worker_state, warning, self._registry.spans_of(self.parameters))
 
 
 def _describe(parameter: ParameterSpec | None, named: bool = False) -> str:

@@ -4,7 +4,7 @@ import bisect
 import itertools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import cast
 
 import numpy as np
@@ -17,7 +17,7 @@ from fleetps.dense.flat import flatten, join, locate
 from fleetps.errors import ConfigurationError, FleetError
 from fleetps.ops import transfer
 from fleetps.protocol import messages as m
-from fleetps.protocol.placement import DenseLayout, ShardId
+from fleetps.protocol.placement import COORDINATOR, DenseLayout, ShardId, Span
 from fleetps.protocol.specs import Floats
 from fleetps.transport.codec import Joined
 from fleetps.util.torch_compat import is_saved_for_backward
@@ -47,8 +47,7 @@ class DenseGroup:
         self._has_densified = False
         self.all = b"\1" * len(parameters)
         self.loaded: set[int] = set()  # The `id`s of parameters to send whole. See `dense.loads`.
-        shards = router.shard_count
-        self._layouts = [DenseLayout(self.sizes, ShardId(shard, shards)) for shard in range(shards)]
+        self.place(Span.whole(router.shard_count))
         self._whole = DenseLayout(self.sizes, ShardId(0, 1))
         self._forms = [(p.dtype, p.device, p.shape) for p in parameters]
         self._shapes = [parameter.shape for parameter in parameters]
@@ -61,6 +60,10 @@ class DenseGroup:
         self._stepped: Tensor | None = None
         # This reply is on its way to the GPU.
         self._coming: tuple[m.Pulled, transfer.CrossStream] | None = None
+
+    def place(self, span: Span) -> None:
+        self.span = span
+        self.layouts = [DenseLayout(self.sizes, span.place_of(n)) for n in range(span.total)]
 
     def unflatten(self, flat: Tensor) -> list[Tensor]:
         return [t.view(s) for t, s in zip(flat.split(self.sizes), self._shapes, strict=True)]
@@ -108,11 +111,12 @@ class DenseGroup:
     def route(self, flags: bytes, flat: Tensor | Joined) -> tuple[Floats, list[int]]:
         """Returns `flat` as a message takes it, and how many of its values each shard gets."""
         values = cast(Floats, flat) if isinstance(flat, Joined) else transfer.to_host(flat).numpy()
-        return values, [layout.size(flags) for layout in self._layouts]
+        return values, [layout.size(flags) for layout in self.layouts]
 
-    def preload(self, replies: Sequence[m.Pulled]) -> None:
+    def preload(self, by_shard: Mapping[int, m.Pulled]) -> None:
         """Starts copying to the GPU what `install` will need of these replies."""
-        if self._gpu and self.key in replies[0].dense:
+        if self._gpu and self._can_read(by_shard):
+            replies = [by_shard[shard] for shard in self.span.shards]
             parts = [reply.dense[self.key][1] for reply in replies]
             self._coming = replies[0], transfer.start_join(parts, self._gpu)
 
@@ -120,11 +124,12 @@ class DenseGroup:
         """Whether a backward pass may still need the values that the parameters have now."""
         return any(map(is_saved_for_backward, self.parameters))
 
-    def install(self, replies: Sequence[m.Pulled]) -> None:
+    def install(self, by_shard: Mapping[int, m.Pulled]) -> None:
         """Sets the parameters to the values in the servers' replies."""
         coming, self._coming = self._coming, None
-        if self.key not in replies[0].dense:  # The request is older than this group.
+        if not self._can_read(by_shard):
             return
+        replies = [by_shard[shard] for shard in self.span.shards]
         each_flags, arrays = zip(*(reply.dense[self.key] for reply in replies), strict=True)
         if coming and coming[0] is replies[0]:
             fresh: Tensor | None = coming[1].take()[0]
@@ -138,13 +143,18 @@ class DenseGroup:
             map(torch.from_numpy, arrays) if fresh is None else fresh.split([*map(len, arrays)])
         )
         moved = np.zeros(len(self.all), np.bool_)
-        for layout, flags, share in zip(self._layouts, each_flags, shares, strict=True):
+        for shard, flags, share in zip(self.span.shards, each_flags, shares, strict=True):
+            layout = self.layouts[shard]
             part, start = self._pulled[layout.start : layout.stop], 0
             for run in layout.runs(flags):
                 part[run] = share[start : start + run.stop - run.start]
                 start += run.stop - run.start
             moved |= np.frombuffer(flags, np.bool_)
         self.revert(moved.tobytes())
+
+    def _can_read(self, by_shard: Mapping[int, m.Pulled]) -> bool:
+        """It cannot if the request is older than this group."""
+        return self.key in by_shard[COORDINATOR].dense
 
     def revert(self, flags: bytes) -> None:
         """Sets the flagged parameters to what was last pulled."""
@@ -247,7 +257,7 @@ class DenseGroup:
         self._router.write(m.WriteDense(self.key, column, flags, values, initial), counts)
 
     def steps(self) -> list[int]:
-        return self._router.ask_coordinator(m.Describe(self.key)).steps
+        return self._router.call({self.span.first: m.Describe(self.key)})[0].steps
 
     def set_steps(self, steps: list[int]) -> None:
         self._router.broadcast(m.SetSteps(self.key, steps))

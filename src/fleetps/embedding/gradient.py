@@ -272,7 +272,7 @@ class RowGradient:
 
     def _dense(self, held: Tensor) -> Taken:
         if self._every_id is None:
-            unique = ops.Unique(torch.arange(len(held), device="cpu"), self._source.shard_count)
+            unique = ops.Unique(torch.arange(len(held), device="cpu"), self._source.span)
             self._every_id = RoutedIds(unique.ids, unique.counts)
         self.warn_of_cost(
             "its gradient is dense, as when the loss reads its .weight, so each step sends the "
@@ -348,7 +348,8 @@ class RowGradient:
                 if part.values is not sums:
                     sums.add_(part.values)
         is_whole = not self._is_sparse
-        return RowSums(self._label, self._size, routed, sums, is_whole, self.warn_of_cost)
+        span = self._source.span
+        return RowSums(self._label, self._size, span, routed, sums, is_whole, self.warn_of_cost)
 
     def _added(self, parts: list[Part]) -> tuple[RoutedIds, Tensor]:
         if len(parts) == 1 and parts[0].counts is not None:
@@ -375,7 +376,7 @@ class RowGradient:
             for part, mask in zip(parts, masks, strict=True)
         ]
         everything = torch.cat([torch.empty(0, dtype=torch.int64, device="cpu"), *touched])
-        unique = ops.Unique(everything, self._source.shard_count)
+        unique = ops.Unique(everything, self._source.span)
         places = unique.positions.split([len(ids) for ids in touched]) if parts else ()
         return RoutedIds(unique.ids, unique.counts), [
             part.positions.masked_scatter(mask, place)

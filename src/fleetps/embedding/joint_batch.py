@@ -20,9 +20,9 @@ _MAX_GATHERS = 4
 class JointBatch(abc.ABC):
     """Its matrix of rows has those of each table in turn."""
 
-    def __init__(self, lookups: dict[RowSource, list[Tensor]], shard_count: int) -> None:
+    def __init__(self, lookups: dict[RowSource, list[Tensor]]) -> None:
         self.sources = list(lookups)
-        self.unique = ops.UniqueByTable(lookups.values(), shard_count)
+        self.unique = ops.UniqueByTable(lookups.values(), [source.span for source in lookups])
         self.layout = Layout(self.unique)
         self._uploaded: tuple[Tensor, torch.device, transfer.CrossStream] | None = None
         self._gathers: list[JointGather] = []

@@ -165,7 +165,7 @@ class TableModule(nn.Module):
                 f"the row for {name_id(int(ids[bad // table.dim]))} of {table.label} is not "
                 "finite. Nothing was assigned. Mend that row or leave it out."
             )
-        if len((unique := ops.Unique(ids, 1)).ids) < len(ids):
+        if len((unique := ops.Unique(ids)).ids) < len(ids):
             twice = int(unique.ids[unique.positions.bincount().argmax()])
             raise ConfigurationError(
                 f"{name_id(twice)} of {table.label} is given more than once. Nothing was "

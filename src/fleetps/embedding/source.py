@@ -10,6 +10,7 @@ from torch import Tensor
 from fleetps import ops
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
+from fleetps.ops.ids import Span
 from fleetps.protocol.messages import TableVersion
 
 Versions = list[TableVersion]  # One for each shard.
@@ -73,9 +74,9 @@ class RowSource(abc.ABC):
         self.dim, self.piece_rows = dim, max(1, _PIECE_FLOATS // dim)
 
     @property
-    def shard_count(self) -> int:
-        """Batches and gradients have their ids routed for this many shards."""
-        return 1
+    def span(self) -> Span:
+        """Batches and gradients have their ids routed for these shards."""
+        return 0, 1, 1
 
     def new_rows(self, count: int) -> Tensor:
         """Makes room for rows as float32 on the host, whatever the module's dtype and device."""
@@ -83,7 +84,7 @@ class RowSource(abc.ABC):
 
     def fetch(self, ids: Tensor, unknown_as_zeros: bool) -> Findable:
         """Finds the rows for a lookup. It need not wait for them until they are read."""
-        unique = ops.Unique(ids, self.shard_count)
+        unique = ops.Unique(ids, self.span)
         return Found(_ReadRows(self, RoutedIds(unique.ids, unique.counts)), unique.positions, True)
 
     @abc.abstractmethod

@@ -16,6 +16,7 @@ from fleetps.embedding.source import RowSource, TrainedRows, Versions
 from fleetps.embedding.table import Table, as_ids
 from fleetps.errors import FleetError
 from fleetps.ops import transfer
+from fleetps.ops.ids import Span
 from fleetps.util import signals
 from fleetps.util.torch_compat import version_of, without_subclasses
 
@@ -320,8 +321,8 @@ class _EditedRows(RowSource):
         self._weight, self._source = weight, source
 
     @property
-    def shard_count(self) -> int:
-        return self._source.shard_count
+    def span(self) -> Span:
+        return self._source.span
 
     def read(self, ids: Tensor, column: int, out: Tensor) -> None:
         out.copy_(self._weight.index_select(0, transfer.to_device(ids, self._weight.device)))

@@ -16,6 +16,7 @@ from fleetps import ops
 from fleetps.embedding.source import RoutedIds
 from fleetps.errors import FleetError
 from fleetps.ops import transfer
+from fleetps.ops.ids import Span
 from fleetps.util import torch_compat
 from fleetps.util.torch_compat import tree_leaves, tree_map_only
 
@@ -38,6 +39,7 @@ class RowSums:
 
     label: str
     size: int | None  # The number of rows in a stock table.
+    span: Span
     routed: RoutedIds  # The ids that the lookups touched.
     values: Tensor  # A row for each of those ids, or for every id if `is_spread`.
     is_whole: bool  # Whether the script sees it with the shape of the whole table.
@@ -75,7 +77,7 @@ class RowSums:
         if not self.is_spread:
             return self.routed, self.values
         nonzero = transfer.to_host(self.values.any(1)).nonzero()[:, 0]
-        unique = ops.Unique(torch.cat([self.routed.ids, nonzero]), len(self.routed.counts))
+        unique = ops.Unique(torch.cat([self.routed.ids, nonzero]), self.span)
         rows = self.values.index_select(0, transfer.to_device(unique.ids, self.values.device))
         return RoutedIds(unique.ids, unique.counts), rows
 

@@ -14,6 +14,7 @@ from msgspec import Meta, Struct, field
 from fleetps import _native
 from fleetps.formats import folder
 from fleetps.protocol.limits import MAX_SHARDS
+from fleetps.protocol.placement import Span, Spans
 from fleetps.protocol.specs import (
     Count,
     GlobalStep,
@@ -83,6 +84,13 @@ class Checkpoint(folder.Manifest, kw_only=True):
     workers: list[SavedWorker]
     loads: list[SavedLoad]
     positions: dict[int, bytes] = field(default_factory=dict)  # By worker: its place in its data.
+    spans: Spans = field(default_factory=dict)
+
+    def format_version(self) -> int:
+        return 2 if self.spans else 1
+
+    def span_of(self, key: str) -> Span:
+        return self.spans.get(key) or Span.whole(self.servers)
 
     def parameters(self) -> list[ParameterSpec]:
         return [parameter for listed in self.declarations.values() for parameter in listed]
@@ -90,6 +98,8 @@ class Checkpoint(folder.Manifest, kw_only=True):
     def check(self) -> None:
         if (self.only or 0) >= self.servers:
             raise ValueError("its number of servers is out of range")
+        for span in self.spans.values():
+            span.check(self.servers)
         sizes, dense, sparse = dense_sizes(self.parameters()), self.dense, self.sparse
         if {key: len(sizes[key]) for key in sizes} != {key: len(dense[key].steps) for key in dense}:
             raise ValueError("its dense tables are not those that it declares")
@@ -108,7 +118,7 @@ class Checkpoint(folder.Manifest, kw_only=True):
                 raise ValueError(f"its files do not add up to {key}")
 
 
-CHECKPOINT = folder.Format("fleetps checkpoint", 1, Checkpoint)
+CHECKPOINT = folder.Format("fleetps checkpoint", 2, Checkpoint)
 
 
 def piece_file(

@@ -1,12 +1,15 @@
 """Deduplicating and routing ids. That happens on the host, so it is no op of torch's."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fleetps import _native
+
+# The shards that have a table's rows: the first, how many, and how many the job has.
+Span = tuple[int, int, int]
 
 MAX_IDS = 1 << 29  # Positions, and the slots that hold them, are 32-bit.
 
@@ -16,8 +19,8 @@ class Unique:
 
     __slots__ = ("array", "counts", "ids", "positions")
 
-    def __init__(self, ids: Tensor, shards: int) -> None:
-        self.array, positions, counts = _deduplicated([_as_matrix(ids)], [1], shards).arrays()
+    def __init__(self, ids: Tensor, span: Span = (0, 1, 1)) -> None:
+        self.array, positions, counts = _deduplicated([_as_matrix(ids)], [1], [span]).arrays()
         self.ids = torch.from_numpy(self.array)
         # This has the position of each input in `ids`, in the input's shape.
         self.positions = torch.from_numpy(positions.reshape(ids.shape))
@@ -33,16 +36,16 @@ class UniqueByTable:
 
     __slots__ = ("_batch", "array", "counts", "lookup_counts", "positions", "sizes")
 
-    def __init__(self, lookups: Iterable[list[Tensor]], shards: int) -> None:
+    def __init__(self, lookups: Iterable[list[Tensor]], spans: Sequence[Span]) -> None:
         matrices: list[Any] = []
         self.lookup_counts = []  # Of each table.
         for own in lookups:
             matrices += map(_as_matrix, own)
             self.lookup_counts.append(len(own))
         self.sizes = [matrix[1] * matrix[2] for matrix in matrices]  # Of each lookup.
-        self._batch = _deduplicated(matrices, self.lookup_counts, shards)
+        self._batch = _deduplicated(matrices, self.lookup_counts, spans)
         self.array, self.positions, counts = self._batch.arrays()
-        self.counts = counts.reshape(-1, shards)
+        self.counts = counts.reshape(len(spans), -1)
 
     def match(self, table: int, ids: Tensor) -> int:
         """Returns the number of that table's lookup of just these ids, in this order, or -1."""
@@ -60,12 +63,12 @@ def are_below(ids: Tensor, size: int) -> bool:
     return _native.are_below(_as_matrix(ids), size)
 
 
-def _deduplicated(lookups: list[Any], lookup_counts: list[int], shards: int) -> _native.BatchIds:
+def _deduplicated(
+    lookups: list[Any], lookup_counts: list[int], spans: Sequence[Span]
+) -> _native.BatchIds:
     if (count := sum(lookup[1] * lookup[2] for lookup in lookups)) > MAX_IDS:
         raise ValueError(f"{count} ids are over the limit of {MAX_IDS}. Split the batch.")
-    if shards < 1:
-        raise ValueError(f"shards must be at least 1, not {shards}")
-    return _native.BatchIds(lookups, lookup_counts, shards)
+    return _native.BatchIds(lookups, lookup_counts, spans)
 
 
 def _as_matrix(ids: Tensor) -> Any:

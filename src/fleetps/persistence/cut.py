@@ -68,19 +68,22 @@ def hold_at_a_cut(router: Router, is_load: bool) -> None:
 
 def _lagging(marks: list[list[m.Mark]]) -> list[m.Mark]:
     """Given each shard's marks, finds the processes whose writes some shard has yet to apply."""
-    by_process: dict[m.Process, list[m.Mark]] = {}
-    for mark in (mark for of_shard in marks for mark in of_shard):
-        by_process.setdefault(mark.process, []).append(mark)
+    by_process: dict[m.Process, dict[int, m.Mark]] = {}
+    for shard, of_shard in enumerate(marks):
+        for mark in of_shard:
+            by_process.setdefault(mark.process, {})[shard] = mark
     lagging = []
-    for process, each in by_process.items():
-        written = max(mark.written for mark in each)
-        reached = min(mark.reached for mark in each) if len(each) == len(marks) else 0
+    for process, by_shard in by_process.items():
+        each = list(by_shard.values())
+        furthest = max(each, key=lambda mark: mark.written)  # In a tie, that is the coordinator's.
+        reached = [by_shard[n].reached if n in by_shard else 0 for n in range(len(marks))]
         # A shard that has run a sync push, and no longer has it parked, has closed its round.
         parked = max(mark.parked for mark in each)
         closed = parked if any(mark.parked < parked <= mark.reached for mark in each) else 0
-        if reached < written or closed:
+        if closed or any(seq < furthest.needed_on(n) for n, seq in enumerate(reached)):
             is_running = any(mark.is_running for mark in each)
-            lagging.append(m.Mark(process, written, reached, is_running, closed))
+            how_far = furthest.written, min(reached)
+            lagging.append(m.Mark(process, *how_far, is_running, closed, furthest.skipped))
     return lagging
 
 

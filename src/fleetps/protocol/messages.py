@@ -20,7 +20,7 @@ from fleetps import _native, errors
 from fleetps.errors import FleetError, InitializerReplacedError, TableFullError
 from fleetps.protocol.cluster_map import ClusterMap
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS, MAX_TABLES, MAX_WORKERS
-from fleetps.protocol.placement import Placement, ServerIndex
+from fleetps.protocol.placement import Placement, ServerIndex, Spans
 from fleetps.protocol.specs import (
     Bytes,
     Count,
@@ -40,6 +40,9 @@ Column = Annotated[int, Meta(ge=0, le=_native.MAX_SLOTS)]
 Consistency = Literal["async", "bounded", "sync", "geo"]
 Process = tuple[int, bytes]  # A worker's index, and the random incarnation of one of its processes.
 WorkerState = dict[str, Bytes]  # The first worker's buffers and optimizer state, as files.
+# For each shard that a request did not go to, the seq of the last one that did. A checkpoint's cut
+# then need not wait for that shard to hear from the worker.
+Skipped = dict[Count, Count]
 
 
 class _Record(Struct, array_like=True, gc=False):
@@ -167,6 +170,11 @@ class Mark(_Record):
     reached: Count  # The shard has run all of its requests up to this seq.
     is_running: bool
     parked: Count = 0  # The seq of a push that waits there for its sync round to close.
+    skipped: Skipped = {}  # Those of the request `written`, if the shard was told.
+
+    def needed_on(self, shard: int) -> int:
+        """Once that shard has reached this seq, it has all of its writes up to `written`."""
+        return self.skipped.get(shard, self.written)
 
 
 class LoadPlan(_Record):
@@ -209,12 +217,15 @@ class Welcome(Reply):
     is_blank: bool  # The shard has no table.
     is_filled: bool  # Its tables have been given values.
     restored_from: str  # The checkpoint that the shard came back from, if it is untrained since.
+    # If steps may skip shards, this has the global step of each optimizer with a table here.
+    global_steps: dict[str, GlobalStep] | None = None
 
 
 class Declared(Reply):
     term: Count | None  # Given if this worker is to set the initial values. See `Create`.
     has_worker_state: bool = False
     warning: str | None = None
+    spans: Spans = {}
 
 
 class Pulled(Reply):
@@ -402,6 +413,7 @@ class Create(Setup[Pulled]):
     op, effect = "create", Effect.CONTROL
     declaration: Declaration
     term: Count | None = None  # None means that the initial values are set already.
+    spans: Spans = {}  # As the coordinator has given them.
 
 
 class Ready(Request[Reply]):
@@ -675,6 +687,7 @@ class Envelope(FromWorker):
     acked: Count  # The worker has this shard's replies to all requests up to this seq.
     request: AnyRequest
     is_rounded: bool = False  # Whether its floats, and those of the reply, travel as bfloat16.
+    skipped: Skipped = {}  # Only the coordinator is told, and of no read.
 
 
 class Response(_Message):

@@ -1,9 +1,12 @@
 """Which shard holds a value, and which server holds a shard.
 
-A job has a fixed number of shards. A row belongs to one by a hash of its id (`shard_of` in
-csrc/hash.h). A parameter group's dense weights lie end to end, and are cut evenly over all of them.
+A job has a fixed number of shards, and each table lies on a span of them: mostly all. A row belongs
+to one of those by a hash of its id (`shard_of` in csrc/hash.h). A parameter group's dense weights
+lie end to end, and are cut evenly over the span.
 """
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated, NamedTuple
 
@@ -11,9 +14,13 @@ import numpy as np
 from msgspec import Meta, Struct
 
 from fleetps.protocol.limits import MAX_SERVERS, MAX_SHARDS
-from fleetps.protocol.specs import Count, Ids
+from fleetps.protocol.specs import Count, Ids, ParameterSpec
 
 COORDINATOR = 0  # The shard that makes the decisions in `fleetps.coordinator`.
+# Sending and updating this many weights takes a server about as long as one more message does.
+WEIGHTS_A_SHARD = 1 << 14
+# With fewer shards there is little to skip, and cutting every table keeps their loads equal.
+_MIN_SHARDS_FOR_SPANS = 4
 
 ServerIndex = Annotated[int, Meta(ge=0, lt=MAX_SERVERS)]
 
@@ -23,6 +30,50 @@ class ShardId(NamedTuple):
 
     number: int
     total: int
+
+
+class Span(NamedTuple):
+    """The shards that have a table: `size` of the job's `total`, from number `first` on."""
+
+    first: int
+    size: int
+    total: int
+
+    @classmethod
+    def whole(cls, total: int) -> "Span":
+        return cls(0, total, total)
+
+    @property
+    def shards(self) -> range:
+        return range(self.first, self.first + self.size)
+
+    def place_of(self, shard: int) -> ShardId:
+        """The shard's number among these. For any other it is `size`, which holds nothing."""
+        return ShardId(shard - self.first if shard in self.shards else self.size, self.size)
+
+    def check(self, total: int) -> None:
+        if not (self.total == total and 0 <= self.first < self.first + self.size <= total):
+            raise ValueError(f"a table cannot lie on the shards {tuple(self)} of {total}")
+
+
+Spans = dict[str, Span]  # By table key. A table that is not listed lies on all shards.
+
+
+def choose_spans(parameters: Sequence[ParameterSpec], total: int) -> Spans:
+    """Gives a declaration's small tables few shards each, one after the other.
+
+    They start at the coordinator, which every step goes to. A named table may grow to any size.
+    """
+    weights = Counter[str]()
+    for parameter in parameters:
+        if parameter.kind != "named" and total >= _MIN_SHARDS_FOR_SPANS:
+            weights[parameter.table] += math.prod(parameter.shape)
+    spans, first = {}, COORDINATOR
+    for key, count in weights.items():
+        if (size := max(1, -(-count // WEIGHTS_A_SHARD))) < total:
+            first = COORDINATOR if first == total else min(first, total - size)
+            spans[key], first = Span(first, size, total), first + size
+    return spans
 
 
 class Placement(Struct, frozen=True, array_like=True):
@@ -58,7 +109,7 @@ class DenseLayout:
         offsets = np.cumsum([0, *sizes], dtype=np.int64)
         weights = int(offsets[-1])
         self.start = weights * shard.number // shard.total
-        self.stop = weights * (shard.number + 1) // shard.total
+        self.stop = min(weights * (shard.number + 1) // shard.total, weights)
         self.bounds: Ids = offsets.clip(self.start, self.stop) - self.start
         self._cached: tuple[bytes | None, list[slice], int] = None, [], 0
 

@@ -3,6 +3,7 @@
 from msgspec import Struct
 
 from fleetps.protocol import messages as m
+from fleetps.protocol.placement import Span
 from fleetps.protocol.specs import Bytes, Count, Floats, GlobalStep, Ids, StepCount, TableSpec
 
 
@@ -26,12 +27,14 @@ class AddDense(_Tagged):
     key: str
     sizes: list[Count]
     columns: Count
+    span: Span | None = None
 
 
 class AddSparse(_Tagged):
     key: str
     spec: TableSpec
     state_floats: Count
+    span: Span | None = None
 
 
 class DropTable(_Tagged):

@@ -75,12 +75,13 @@ class Policy(WaitCondition):
 class Async(Policy):
     """Applies each push as it comes."""
 
-    _expected: dict[int, float] = dataclasses.field(default_factory=dict)
+    expected_staleness: dict[int, float] = dataclasses.field(default_factory=dict)  # By worker.
 
     def step(self, call: Call[Step]) -> Pushed | None:
         staleness = self._count(stamp := call.request.stamp)
-        expected = self._expected.get(call.worker, staleness)
-        expected = self._expected[call.worker] = expected + _STALENESS_RATE * (staleness - expected)
+        expected = self.expected_staleness.get(call.worker, staleness)
+        expected += _STALENESS_RATE * (staleness - expected)
+        self.expected_staleness[call.worker] = expected
         return self._apply(call, staleness, expected if stamp.lookahead else 0)
 
 

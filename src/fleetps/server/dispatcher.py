@@ -14,7 +14,7 @@ from fleetps.coordinator.registry import ModelRegistry
 from fleetps.protocol import messages as m
 from fleetps.protocol.messages import Effect
 from fleetps.protocol.replication import ToPeer
-from fleetps.server.bypass import ReadBypass, may_bypass
+from fleetps.server import bypass
 from fleetps.server.checkpoints.fence import Phase
 from fleetps.server.checkpoints.runner import CheckpointRunner
 from fleetps.server.handlers import Handlers
@@ -35,7 +35,7 @@ class Dispatcher:
         self.shard, self.membership = shard, Membership()
         self.registry = ModelRegistry(self.membership, shard)
         self.sessions: Sessions = {}
-        self.bypass = ReadBypass(options.lets_lookups_bypass)
+        self.bypass = bypass.make_bypass(options.lets_lookups_bypass)
         self.waits = ParkedRequests(self.membership, self.sessions, shard.id.total)
         self.checkpoints = CheckpointRunner(
             shard, self.registry, self.sessions, self.waits, options, files, may_restore
@@ -43,6 +43,11 @@ class Dispatcher:
         self._fence = self.checkpoints.fence
         self.handlers = Handlers(shard, self.registry, self.waits, self.checkpoints.autosave)
         self._queued: set[int] = set()  # The workers whose requests are held back.
+
+    @property
+    def holds_requests(self) -> bool:
+        """Whether a queue waits for something other than its worker's lookups."""
+        return bool(self._queued)
 
     def handle(
         self, peer: bytes, message: m.FromWorker, allocate: Allocate, now: float
@@ -61,8 +66,15 @@ class Dispatcher:
 
     def run_due(self, now: float) -> Outgoing:
         """Applies the pushes that have been delayed for long enough. See `bypass.due_at`."""
-        self._queued.update(self.bypass.take_due(now))
+        while (worker := self.bypass.take_due(now)) is not None:
+            self._queued.add(worker)
         return self._settle(now)
+
+    def queue_again(self, call: Call[Any]) -> None:
+        """Takes back a request that the data plane has admitted, and has not run."""
+        self.sessions[call.worker].queue.append(call)
+        if not self.bypass.is_delaying(call.worker):
+            self._queued.add(call.worker)
 
     def tick(self, now: float) -> Outgoing:
         """Pings quiet workers, gives absent ones up, and ends overdue waits."""
@@ -95,17 +107,17 @@ class Dispatcher:
             self.sessions[worker] = Session(process)
         session = self.sessions[worker]
         session.acknowledge(sent.acked)
-        call = Call(
-            worker, sent.seq, allocate, process=process, request=request, is_rounded=sent.is_rounded
-        )
+        call = Call.of(sent, allocate)
         if sent.seq <= session.received:
             return self._repeat(member, session, call, now)
         member.requested_at = now
         if not session.admit(call, sent.previous):
             return []
-        if self._fence.holds_writes or not self.bypass.delays(worker, session.queue, now):
+        queue = session.queue
+        ends = bypass.describe(queue[0].request), bypass.describe(request)
+        if self._fence.holds_writes or not self.bypass.delays(worker, len(queue), *ends, now):
             return self._run_queue(session, now)
-        return self._run(session.queue.pop(), False, now) if may_bypass(request) else []
+        return self._run(queue.pop(), False, now) if bypass.may_bypass(request) else []
 
     def _run_queue(self, session: Session, now: float) -> Outgoing:
         """Runs a worker's queued requests, as far as the write fence lets them."""
@@ -118,6 +130,7 @@ class Dispatcher:
                 continue
             if request.effect is not Effect.READ:
                 session.written = max(session.written, call.seq)
+                session.skipped = call.seq, call.skipped
             if request.effect is Effect.WRITE and getattr(request, "push", True):
                 session.last_change = call.seq
             outgoing += self._run(call, call.seq <= session.in_checkpoint, now)

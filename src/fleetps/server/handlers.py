@@ -127,6 +127,7 @@ class Handlers:
             is_blank=self._shard.table_count == 0,
             is_filled=is_ready or counts.updates + counts.edits > 0,
             restored_from=restored.name if restored and restored.is_untrained(counts) else "",
+            global_steps=self._registry.own_global_steps() if self._shard.spans else None,
         )
 
     def _leave(self, call: Call[m.Leave]) -> m.Reply:

@@ -3,10 +3,11 @@
 from collections.abc import Callable
 from typing import Protocol
 
+from fleetps import _native
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import PEER_TIMEOUT_S
 from fleetps.protocol.replication import Append, ToPeer
-from fleetps.server import status
+from fleetps.server import data_plane, status
 from fleetps.server.dispatcher import Outgoing
 from fleetps.server.node import Node
 from fleetps.server.read_ahead import ReadAhead
@@ -17,12 +18,19 @@ _TICK_S = 0.1
 _REQUESTS_A_PIECE = 32  # Under load, a save or a load still gets a turn after this many requests.
 
 
-class Transport(Protocol):
+class Transport(data_plane.Transport, Protocol):
+    """`fleetps.transport.zmq_server.ServerSockets` describes these."""
+
+    can_run_plane: bool
+
     def now(self) -> float: ...
     def receive(self, timeout_s: float) -> Received | None: ...
     def send(self, peer: bytes, message: m.ToWorker) -> bool: ...
     def send_to_server(self, endpoint: str, message: ToPeer) -> None: ...
     def take_refusals(self) -> list[str]: ...
+    def run_plane(
+        self, plane: _native.DataPlane, until: float, bounds_s: list[float]
+    ) -> tuple[list[int], float]: ...
 
 
 class Loop:
@@ -34,6 +42,7 @@ class Loop:
         self._tick_at, self._turns = 0.0, 0
         source = ReadAhead(node, transport.receive) if node.memory.spill else transport
         self._receive = source.receive
+        self._plane = data_plane.DataPlane(node, transport)
 
     def timeout_s(self) -> float:
         """How long the loop may wait for a message, before it has something else to do."""
@@ -48,8 +57,19 @@ class Loop:
         return max(0.0, due_at - now)
 
     def run_once(self, timeout_s: float) -> bool:
-        """Serves a message, if one comes in time, and all that is due. Returns True on a tick."""
-        if received := self._receive(timeout_s):
+        """Serves a message, if one comes in time, and all that is due. Returns True on a tick.
+
+        While the data plane is open, that serves all messages up to the next tick instead.
+        """
+        if self._transport.can_run_plane and (plane := self._plane.open()):
+            times = self._transport.run_plane(plane, self._tick_at, status.BOUNDS_S)
+            self._times.add_counts(m.Exchange.op, *times)
+            if not plane.has_stopped and self._now() < self._tick_at:
+                return False
+            received = self._plane.close()
+        else:
+            received = self._receive(timeout_s)
+        if received:
             self._serve(received)
         self._turns += 1
         for shard in self._node.shards.values():
@@ -79,6 +99,7 @@ class Loop:
             "uptime_s": now - self._started_at,
             "resident_bytes": self._resident_bytes(),
             "requests": self._times.summary(now),
+            "native_requests": self._plane.requests,
             "finishing": [worker for worker, end in self._finishing_until.items() if now < end],
         }
 
@@ -95,7 +116,9 @@ class Loop:
         self._send(self._node.handle(peer, message, now, arena.take if arena else fresh_floats))
         request = message.request if isinstance(message, m.Envelope) else None
         self._times.note(request.op if request else "probe", self._now() - now)
-        if isinstance(request, m.Leave):  # The server may be done now.
+        if isinstance(request, m.Step | m.Lookup):
+            self._plane.note_exchange()
+        elif isinstance(request, m.Leave):  # The server may be done now.
             self._tick_at = now
 
     def _answer_status(self, peer: bytes, question: m.AskStatus, now: float) -> None:

@@ -6,7 +6,7 @@ from typing import Any
 from fleetps.coordinator.conditions import Call
 from fleetps.errors import FleetError
 from fleetps.protocol.limits import MAX_OPEN_REQUESTS
-from fleetps.protocol.messages import Process, Response
+from fleetps.protocol.messages import Process, Response, Skipped
 
 
 class Session:
@@ -17,6 +17,7 @@ class Session:
         self.received = 0  # Every request up to this seq has come, or was for other shards.
         self.acked = 0  # The worker has every reply up to this seq.
         self.written = in_checkpoint  # The seq of the last request that ran and was no read.
+        self.skipped: tuple[int, Skipped] = 0, {}  # Those of such a request, after its seq.
         self.last_change = 0  # The seq of the last request that changed a value.
         self.queue: deque[Call[Any]] = deque()  # These have come, and have not run yet.
         # The responses that the worker may not have, each with whether its pull was left out.
@@ -30,6 +31,12 @@ class Session:
     def reached(self) -> int:
         """No request up to this seq is still to run on this shard."""
         return max(self.queue[0].seq - 1 if self.queue else self.received, self.in_checkpoint)
+
+    @property
+    def is_caught_up(self) -> bool:
+        """Whether a probe names no later request, and none to come is in the restored tables."""
+        has_run = self.queue[0].seq - 1 if self.queue else self.received
+        return self.received >= self._last and has_run >= self.in_checkpoint
 
     def admit(self, call: Call[Any], previous: int) -> bool:
         """Queues a new request, unless the one before it is missing. The worker then sends both."""

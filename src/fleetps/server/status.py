@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -124,6 +125,10 @@ class RequestTimes:
     def add_time(self, op: str, duration_s: float) -> None:
         """Adds the time of delayed requests, which were counted when they came."""
         self._total_s[op] += duration_s
+
+    def add_counts(self, op: str, buckets: list[int], total_s: float) -> None:
+        self._buckets[op] = list(map(operator.add, self._buckets[op], buckets))
+        self._total_s[op] += total_s
 
     def tick(self, now: float) -> None:
         if not self._past or now >= self._past[-1][0] + 1:

@@ -49,16 +49,16 @@ class HostColumns:
     def __init__(self, size: int, threads: _native.Threads | None = None) -> None:
         self._threads = threads
         # State that the rule does not use is never touched, so it takes no memory.
-        self._values = np.zeros((1 + _native.MAX_SLOTS, size), np.float32)
+        self.values = np.zeros((1 + _native.MAX_SLOTS, size), np.float32)
 
     def reserve(self, count: int) -> None:
         pass
 
     def read(self, column: int, start: int, out: Floats) -> None:
-        out[:] = self._values[column, start : start + len(out)]
+        out[:] = self.values[column, start : start + len(out)]
 
     def write(self, column: int, start: int, values: Floats) -> None:
-        target = self._values[column, start : start + len(values)]
+        target = self.values[column, start : start + len(values)]
         np.copyto(target, values, where=np.isfinite(values))
 
     def push(
@@ -73,7 +73,7 @@ class HostColumns:
     ) -> list[int]:
         return _native.push_dense(
             settings,
-            self._values,
+            self.values,
             bounds,
             steps,
             active,
@@ -98,7 +98,7 @@ class DenseTable:
         self.sizes, self.columns = list(sizes), 1  # The weights' column, and those of state in use.
         self.layout = layout = DenseLayout(sizes, shard)
         self.size = layout.stop - layout.start
-        self._columns = make_columns(self.size)
+        self.storage = make_columns(self.size)
         self.moved = bytes(len(sizes))  # Flags the parameters that have left their initial values.
         self.steps = np.zeros(len(sizes), np.int64)
 
@@ -124,7 +124,7 @@ class DenseTable:
         if pull and (is_whole or lookahead):
             ahead = (pull if is_whole else fresh_floats)(self.size)
         active = np.frombuffer(flags, np.bool_)
-        overflowed = self._columns.push(
+        overflowed = self.storage.push(
             settings, self.layout.bounds, self.steps, active, gradients, ahead, lookahead
         )
         self._mark_moved(flags)
@@ -139,7 +139,7 @@ class DenseTable:
         values, start = allocate(self.layout.size(flags)), 0
         for run in self.layout.runs(flags):
             stop = start + run.stop - run.start
-            self._columns.read(0, run.start, values[start:stop])
+            self.storage.read(0, run.start, values[start:stop])
             start = stop
         return flags, values
 
@@ -163,13 +163,13 @@ class DenseTable:
 
     def read(self, column: int) -> Floats:
         values = np.empty(self.size, np.float32)
-        self._columns.read(column, 0, values)
+        self.storage.read(column, 0, values)
         return values
 
     def write(self, column: int, flags: bytes, values: Floats, *, initial: bool) -> None:
         """Sets the flagged parameters. Where `values` is not finite, the old value stays."""
         for run, piece in self._pieces(flags, values):
-            self._columns.write(column, run.start, piece)
+            self.storage.write(column, run.start, piece)
         self.columns = max(self.columns, 1 + column)
         if column == 0 and not initial:
             self._mark_moved(flags)
@@ -178,7 +178,7 @@ class DenseTable:
         """A copy of a stretch of every column in use."""
         values = np.empty((self.columns, min(stop, self.size) - start), np.float32)
         for column, out in enumerate(values):
-            self._columns.read(column, start, out)
+            self.storage.read(column, start, out)
         return values
 
     def load(self, start: int, values: Floats) -> None:
@@ -186,10 +186,10 @@ class DenseTable:
         self.reserve(len(values))
         self.columns, zeros = max(self.columns, len(values)), np.zeros(values.shape[1], np.float32)
         for column in range(self.columns):
-            self._columns.write(column, start, values[column] if column < len(values) else zeros)
+            self.storage.write(column, start, values[column] if column < len(values) else zeros)
 
     def reserve(self, columns: int) -> None:
-        self._columns.reserve(columns)
+        self.storage.reserve(columns)
 
     def mark_loaded(self, parameter: int, steps: int) -> None:
         self.steps[parameter] = steps

@@ -12,6 +12,7 @@ from fleetps.protocol.placement import DenseLayout, ShardId
 from fleetps.protocol.specs import TableSpec
 from fleetps.storage.dense import DenseTable, dense_bytes
 from fleetps.storage.devices import open_device
+from fleetps.storage.mutations import AddDense
 from fleetps.storage.spill import Spill
 from fleetps.util.text import name_bytes
 
@@ -65,17 +66,17 @@ class TableMemory:
         spill = "" if self.gpu else " or give it a --spill-dir (FLEETPS_SPILL_DIR)"
         return f"raise --max-memory (FLEETPS_MAX_MEMORY){spill}"
 
-    def make_dense(
-        self, key: str, sizes: list[int], columns: int, made: DenseTable | None, shard: ShardId
-    ) -> DenseTable:
+    def make_dense(self, add: AddDense, shard: ShardId, place: ShardId) -> DenseTable:
+        """`place` is the shard's among those that have the table."""
+        key, sizes, columns, _, made = add
         if sum(sizes) >= 2**53:
             raise ValueError(f"the sizes of {key} are out of range")
-        layout = DenseLayout(sizes, shard)
+        layout = DenseLayout(sizes, place)
         nbytes = dense_bytes(layout.stop - layout.start, max(columns, 1))
         try:
             if not self._has_room_in_ram(nbytes):
                 raise MemoryError
-            table = made or self.device.dense_table(sizes, shard)
+            table = made or self.device.dense_table(sizes, place)
             table.reserve(columns)
         except MemoryError:
             raise self.full_error(f"{key} needs {name_bytes(nbytes)}, and does not fit") from None

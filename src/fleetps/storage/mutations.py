@@ -15,6 +15,7 @@ from fleetps.protocol.messages import (
     WriteDense,
     WriteRows,
 )
+from fleetps.protocol.placement import Span
 from fleetps.protocol.specs import Floats, TableSpec
 from fleetps.storage.dense import DenseTable
 
@@ -45,20 +46,22 @@ class MakeDeferredWrite(NamedTuple):
 
 
 class AddDense(NamedTuple):
-    """A table that exists already keeps its values."""
+    """A table that exists already keeps its values and its span."""
 
     key: str
     sizes: list[int]
     columns: int
+    span: Span | None = None  # None stands for all shards.
     made: DenseTable | None = None  # A load has taken this table's GPU memory in advance.
 
 
 class AddSparse(NamedTuple):
-    """A table that exists already keeps its values, and gains room for that much state."""
+    """A table that exists already keeps its values and its span, and gains room for that state."""
 
     key: str
     spec: TableSpec
     state_floats: int = 0
+    span: Span | None = None
 
 
 class DropTable(NamedTuple):
@@ -74,6 +77,7 @@ class ReplaceSparse(NamedTuple):
     key: str
     spec: TableSpec
     table: _native.SparseTable | None
+    span: Span | None = None
 
 
 class LoadDense(NamedTuple):

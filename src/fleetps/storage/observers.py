@@ -48,10 +48,18 @@ class Observers:
 
     def notify(self, mutation: Mutation, is_full: bool = False, has_failed: bool = False) -> None:
         """A mutation that `has_failed` has changed nothing, unless it refused only some ids."""
-        applied, self._without_room = Applied(mutation, {}, dict.fromkeys(self._without_room)), []
         if isinstance(mutation, AddSparse | ReplaceSparse) and mutation.key in self._tables:
             self._tables[mutation.key].keeps_journal = True
-        for key in self._may_have_decided(mutation, is_full):
+        self._notify(mutation, self._may_have_decided(mutation, is_full), has_failed)
+
+    def catch_up(self) -> None:
+        """Tells of the ids that the data plane's pushes have evicted or refused, all at once."""
+        if self.callbacks:
+            self._notify(ApplyPush(m.Push()), self._tables, has_failed=False)
+
+    def _notify(self, mutation: Mutation, keys: Iterable[str], has_failed: bool) -> None:
+        applied, self._without_room = Applied(mutation, {}, dict.fromkeys(self._without_room)), []
+        for key in keys:
             removed, refused = self._tables[key].take_journal()
             applied.removed.update({key: removed} if removed.size else {})
             applied.refused.update({key: refused} if refused.size else {})

@@ -18,7 +18,7 @@ from fleetps.errors import (
 )
 from fleetps.protocol import messages as m
 from fleetps.protocol.limits import MAX_MESSAGE_BYTES, MAX_TABLES
-from fleetps.protocol.placement import ShardId
+from fleetps.protocol.placement import ShardId, Span, Spans
 from fleetps.protocol.specs import Floats, Ids, RuleSettings, TableSpec, native_settings
 from fleetps.storage import mutations, sparse
 from fleetps.storage.changes import ChangeTracker
@@ -50,6 +50,7 @@ class Shard:
         self.dense: dict[str, DenseTable] = {}
         self.sparse: dict[str, _native.SparseTable] = {}
         self.specs: dict[str, TableSpec] = {}
+        self.spans: Spans = {}
         self.trackers: dict[str, ChangeTracker] = {}
         self.counts = m.Counts()  # Replace it, and never mutate it, since replies keep it.
         self.source = ""  # The checkpoint whose declarations made the tables, if there is one.
@@ -69,6 +70,10 @@ class Shard:
     def nbytes(self) -> int:
         dense, sparse = self.dense.values(), self.sparse.values()
         return sum(table.nbytes for table in dense) + sum(table.nbytes for table in sparse)
+
+    def place_in(self, span: Span | None) -> ShardId:
+        """Which part this shard has of a table on that span."""
+        return span.place_of(self.id.number) if span else self.id
 
     def forget_readers(self) -> None:
         """Nothing that follows its changes may go on later, as if it had missed none."""
@@ -210,6 +215,16 @@ class Shard:
         unseen = table.scan(0, table.end) if has_missed_some else None
         self.trackers.setdefault(key, ChangeTracker()).track(worker, unseen)
 
+    def report(self, key: str, overflowed: int | None, refused: int, reply: m.Pushed) -> None:
+        """Notes what went wrong in a push. `refused` counts ids, or is -1 for the whole update."""
+        if overflowed is not None:
+            reply.overflows.append((key, overflowed))
+        if refused < 0:
+            reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
+            self.observers.note_no_room(key)
+        elif refused:
+            reply.full = str(self._refusal(key, refused))
+
     def _push(self, mutation: mutations.ApplyPush, caller: Caller) -> m.Pushed:
         (push, pulls, lookahead, positions), reply = mutation, m.Pushed()
         self.positions.update(positions)
@@ -226,8 +241,7 @@ class Shard:
                     settings[dense.group], dense.flags, dense.values, lookahead, allocate
                 )
             except MemoryError:
-                reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
-                self.observers.note_no_room(key)
+                self.report(key, None, -1, reply)
                 continue
             reply.overflows += [(key, position) for position in overflowed]
             if pulled:
@@ -243,14 +257,7 @@ class Shard:
         tables, threads = self._tables(rows), self.memory.threads
         problems = tables[0].push_each(tables, rows.counts, rows.ids, rule, rows.values, threads)
         for position, row, refused in problems:
-            key = rows.keys[position]
-            if row is not None:
-                reply.overflows.append((key, row))
-            if refused < 0:
-                reply.full = str(self.memory.full_error(f"the update of {key} does not fit"))
-                self.observers.note_no_room(key)
-            elif refused:
-                reply.full = str(self._refusal(key, refused))
+            self.report(rows.keys[position], row, refused, reply)
         for key, ids, _ in self.by_table(rows) if self.trackers else ():
             if tracker := self.trackers.get(key):
                 tracker.note(ids)
@@ -335,14 +342,16 @@ class Shard:
     def _add_dense(self, add: mutations.AddDense, _: Caller) -> None:
         if add.key not in self.dense:
             self._check_new(add.key)
-            self.dense[add.key] = self.memory.make_dense(*add, self.id)
+            self.dense[add.key] = self.memory.make_dense(add, self.id, self.place_in(add.span))
+            self.spans |= {add.key: add.span} if add.span else {}
 
     def _add_sparse(self, add: mutations.AddSparse, _: Caller) -> None:
-        key, spec, state_floats = add
+        key, spec, state_floats, span = add
         self.check_spec(key, spec)
         if key not in self.sparse:
             self._check_new(key)
             self.sparse[key] = self.memory.make_sparse(spec, self.id)
+            self.spans |= {key: span} if span else {}
         if spec.rule or key not in self.specs:
             self.specs[key] = spec
         try:
@@ -357,12 +366,13 @@ class Shard:
             return
         if self.dense.pop(drop.key, None):
             self.memory.release_dense(drop.key, self.id)
-        for by_key in (self.sparse, self.specs, self.trackers, self._epochs):
+        for by_key in (self.sparse, self.specs, self.spans, self.trackers, self._epochs):
             by_key.pop(drop.key, None)
         self._count_edit()
 
     def _replace_sparse(self, replace: mutations.ReplaceSparse, _: Caller) -> None:
-        key, self.specs[replace.key], table = replace
+        key, self.specs[replace.key], table, span = replace
+        self.spans |= {key: span} if span else {}
         self._generation = os.urandom(8)
         self._epochs.pop(key, None)
         self.deferred = [write for write in self.deferred if write.key != key]

@@ -35,8 +35,9 @@ def declare(worker: Worker, whole: Plan, plan: Plan, mode: ServerStep, is_fresh:
             decision = router.ask_coordinator(m.Declare(plan.key, declaration))
         if decision.warning and not is_fresh:
             log.warning("%s %s.", plan.key, decision.warning)
-        created = router.broadcast(m.Create(plan.key, declaration, decision.term))
-        progress.update(created, installs=not whole.dense)
+        plan.place(decision.spans)
+        created = router.broadcast(m.Create(plan.key, declaration, decision.term, decision.spans))
+        progress.update(dict(enumerate(created)), installs=not whole.dense)
         for remote in plan.remote_rows:
             if remote.attached is None or remote.attached.reads is worker.reads:
                 remote.attached = Access(router, worker.reads)

@@ -197,10 +197,10 @@ class Job(Worker):
         router = self.router(self.timeout_s)
         ticket = self.client.submit({**router.to_all(request), **special})
         with self.operation_lock.lent():
-            replies = router.wait(ticket)
+            router.wait(ticket)
         self.reads.min_seq = self.client.seq
         for machine in self.machines:
-            machine.progress.update(replies, installs=False)
+            machine.progress.update(ticket.by_shard(), installs=False)
         self.warn_of_lost(request.call, ticket)
         return ticket
 

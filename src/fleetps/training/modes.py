@@ -13,8 +13,9 @@ from fleetps.dense.precision import Closure
 from fleetps.errors import ConfigurationError, NonFiniteGradientError
 from fleetps.protocol import messages as m
 from fleetps.protocol.specs import RuleSettings
-from fleetps.strategy import DistributedStrategy
+from fleetps.strategy import DistributedStrategy, consistency_of
 from fleetps.training import push
+from fleetps.training.buckets import EarlyBuckets
 from fleetps.training.optimizer_state import keep_on_servers
 from fleetps.training.pipeline import Pipeline
 from fleetps.training.plan import Plan
@@ -46,7 +47,7 @@ class ServerStep:
     ) -> None:
         self.strategy, self.pipeline = strategy, Pipeline(worker, plan)
         self._worker, self._plan, self._inner_step = worker, plan, inner_step
-        self._progress = self.pipeline.progress
+        self._progress, self.buckets = self.pipeline.progress, EarlyBuckets(plan)
         self._has_sent_edits = False  # A reply from before an edit must not be installed over it.
         self._rounded_edits = 0  # Edits, other than loads, to weights that came as bfloat16.
         self._told_of_edits = self._told_of_state_edits = worker.rank.worker_num == 1
@@ -71,7 +72,11 @@ class ServerStep:
             stamps = progress.stamps(
                 int(gradients.is_update), needs_floor, self._looks_ahead(settings)
             )
+            self.buckets.before_push()
             pipeline.send(gradients, settings, self.pull(), stamps, keep, self._is_rounded)
+            has_gradients = not (self._plan.rule.runs_on_worker or self._is_rounded)
+            always_waits = strategy.mode == "sync" or strategy.max_pending == 0 or bound == 0
+            self.buckets.after_push(has_gradients and always_waits)
         return keep
 
     def pull(self) -> m.Pull:
@@ -80,10 +85,11 @@ class ServerStep:
 
     def install(self, ticket: Ticket[m.Pulled]) -> None:
         assert ticket.replies is not None
+        by_shard = ticket.by_shard()
         with signals.critical:  # Half an installation would look like an edit.
             for group in self._plan.dense:
-                group.install(ticket.replies)
-            self._progress.update(ticket.replies, self.pipeline.unanswered_updates)
+                group.install(by_shard)
+            self._progress.update(by_shard, self.pipeline.unanswered_updates)
             self._has_sent_edits = False
             self.note_age(ticket.replies)
 
@@ -147,6 +153,8 @@ class ServerStep:
 
     def note_new_groups(self) -> None:
         """The plan has gained parameters."""
+        if consistency_of(self.strategy) == "async":  # In the other modes, every shard must wait.
+            self.pipeline.shards = self._plan.shards()
 
     @property
     def _is_rounded(self) -> bool:

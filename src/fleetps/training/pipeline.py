@@ -2,7 +2,7 @@
 
 import logging
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from fleetps.client.client import Ticket
 from fleetps.client.router import RoutedUpdate
@@ -30,6 +30,7 @@ class Pipeline:
         self._pending: deque[tuple[Ticket[m.Pushed], bool]] = deque()
         # This many lookups had asked the servers for their rows by the time of the last step.
         self._on_demand = worker.reads.on_demand
+        self.shards: Collection[int] | None = None  # If it is set, steps skip all other shards.
         self._overflows = 0
         # A full server's message that new ids got no rows is kept here, until a step raises it.
         self._full: str | None = None
@@ -57,7 +58,7 @@ class Pipeline:
         update = RoutedUpdate(
             settings, *gradients.routed(), pull, requests, lookups if keep else 0, stats
         )
-        ticket = self._router.send_update(update, stamps, is_rounded)
+        ticket = self._router.send_update(update, stamps, is_rounded, self.shards)
         note_sent(pulls, ticket)
         reads.pushes += 1
         self._pending.append((ticket, gradients.is_update))
@@ -86,8 +87,9 @@ class Pipeline:
             return True
         if not self._router.client.has_answered(ticket := self._pending[-keep][0]):
             return False
+        self._router.wait(ticket)
         for group in self._plan.dense:
-            group.preload(self._router.wait(ticket))
+            group.preload(ticket.by_shard())
         return True
 
     def note_overflow(self, key: str, where: int) -> None:

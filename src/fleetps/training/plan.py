@@ -25,6 +25,7 @@ from fleetps.embedding.weight import TableWeight, WeightView
 from fleetps.errors import ConfigurationError
 from fleetps.ops import transfer
 from fleetps.protocol.messages import Consistency, Declaration
+from fleetps.protocol.placement import COORDINATOR, Span, Spans
 from fleetps.protocol.specs import ParameterSpec, RuleSettings
 from fleetps.training import discovery, named_tables
 from fleetps.training.local_rows import LocalRows
@@ -103,6 +104,19 @@ class Plan:
         self.remote_rows |= new.remote_rows
         self.rewrites += new.rewrites
         self.modules |= new.modules
+
+    def place(self, spans: Spans) -> None:
+        """Notes which shards the coordinator has given each table."""
+        whole = Span.whole(self.router.shard_count)
+        for group in self.dense:
+            group.place(spans.get(group.key, whole))
+        for remote in self.remote_rows:
+            remote.declared_span = spans.get(remote.key)
+
+    def shards(self) -> set[int]:
+        """The coordinator, and those that have a part of any of its tables."""
+        spans = {group.span for group in self.dense} | {rows.span for rows in self.remote_rows}
+        return {COORDINATOR}.union(*(span.shards for span in spans))
 
     def declaration(self, optimizer: str, consistency: Consistency) -> Declaration:
         groups, rule, sparse = self.optimizer.param_groups, self.rule, {}

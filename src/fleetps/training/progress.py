@@ -1,6 +1,6 @@
 """How far one optimizer has come, on this worker and in the whole job."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from fleetps.protocol.messages import Pulled, Pushed, Stamp
@@ -49,13 +49,17 @@ class Progress:
             self._measured += 1
             self.staleness = Staleness(last, mean + (last - mean) / self._measured, max(most, last))
 
-    def update(self, replies: Sequence[Pulled], unanswered: int = 0, installs: bool = True) -> None:
+    def update(
+        self, by_shard: Mapping[int, Pulled], unanswered: int = 0, installs: bool = True
+    ) -> None:
         """`unanswered` counts this worker's later updates, which the replies do not include."""
-        each = [reply.progress[self.key] for reply in replies]
-        floor = min(progress.floor for progress in each)
-        self.global_step = max(self.global_step, int(each[0].global_step + 1e-6) + unanswered)
-        self.clock = max(self.clock, floor)
-        if replies[0].training is not None:
-            self.training = replies[0].training
+        each = {shard: reply.progress[self.key] for shard, reply in by_shard.items()}
+        floor = min(progress.floor for progress in each.values())
+        reached = int(each[COORDINATOR].global_step + 1e-6) + unanswered
+        self.global_step, self.clock = max(self.global_step, reached), max(self.clock, floor)
+        if (training := by_shard[COORDINATOR].training) is not None:
+            self.training = training
         if installs:  # The bound is on the weights, so only what is in them counts.
-            self._seen, self.floor = [progress.global_step for progress in each], floor
+            self.floor = floor
+            for shard, progress in each.items():
+                self._seen[shard] = progress.global_step

@@ -94,7 +94,7 @@ class PendingRows(JointBatch):
     ) -> None:
         """If it `may_bypass`, it may miss the pushes that are not yet answered."""
         self.router, self._reads = next(iter(lookups)).access
-        super().__init__(lookups, self.router.shard_count)  # type: ignore[arg-type]
+        super().__init__(lookups)  # type: ignore[arg-type]
         self.is_training = torch.is_grad_enabled() and not unknown_as_zeros
         self.may_bypass, keys = may_bypass, [source.key for source in lookups]
         self.request: ByTable[m.RowPull] = (

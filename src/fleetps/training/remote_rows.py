@@ -11,6 +11,7 @@ from fleetps.dense.flat import join_rows
 from fleetps.embedding.source import Findable, RoutedIds, Versions
 from fleetps.errors import FleetError, TableReplacedError
 from fleetps.protocol import messages as m
+from fleetps.protocol.placement import Span
 from fleetps.protocol.specs import TableSpec
 from fleetps.training.pulls import Access, PulledRows
 from fleetps.util.torch_compat import backward_id
@@ -24,6 +25,7 @@ class RemoteRows(PulledRows):
         super().__init__(spec.dim)
         self.key, self.spec, self._connect = key, spec, connect
         self.attached: Access | None = None  # An optimizer replaces it with its own.
+        self.declared_span: Span | None = None  # A table has all shards until it is declared.
         self.min_seq = 0
 
     def attach(self) -> Access | None:
@@ -40,9 +42,11 @@ class RemoteRows(PulledRows):
         raise only_for_workers_error()
 
     @property
-    def shard_count(self) -> int:
+    def span(self) -> Span:
+        if self.declared_span:
+            return self.declared_span
         access = self.attached or self.attach()
-        return access.router.shard_count if access else 1
+        return Span.whole(access.router.shard_count if access else 1)
 
     def fetch(self, ids: Tensor, unknown_as_zeros: bool) -> Findable:
         """Uses a prefetched pull that has all of `ids`, or else makes one."""
@@ -68,7 +72,7 @@ class RemoteRows(PulledRows):
             return
         size, router = self.piece_rows, access.router
         for piece, target in zip(ids.split(size), out.split(size), strict=True):
-            unique = ops.Unique(piece, router.shard_count)
+            unique = ops.Unique(piece, self.span)
             pull = m.RowPull([self.key], [len(unique.array)], unique.array, True, column)
             replies = router.wait(router.send_lookup([(pull, [unique.counts])], is_rounded=False))
             rows = join_rows([reply.rows[0] for reply in replies], self.dim)
@@ -97,7 +101,7 @@ class RemoteRows(PulledRows):
 
     def renorm(self, ids: Tensor, max_norm: float, norm_type: float) -> None:
         router = self.access.router
-        unique = ops.Unique(ids, router.shard_count)
+        unique = ops.Unique(ids, self.span)
         request = m.RenormRows(self.key, unique.array, float(max_norm), float(norm_type))
         router.renorm(request, unique.counts)
         self.min_seq = router.client.seq
@@ -118,7 +122,7 @@ class RemoteRows(PulledRows):
 
     def route(self, ids: Tensor, rows: Tensor) -> tuple[RoutedIds, Tensor]:
         """Puts distinct `ids`, and their rows, in the order of the shards."""
-        unique = ops.Unique(ids, self.shard_count)
+        unique = ops.Unique(ids, self.span)
         ordered = rows.new_empty(rows.shape).index_copy_(0, unique.positions.long(), rows)
         return RoutedIds(unique.ids, unique.counts), ordered
 
@@ -128,7 +132,7 @@ class RemoteRows(PulledRows):
     def contains(self, ids: Tensor) -> Tensor:
         router, found = self.access.router, []
         for piece in ids.split(_IDS_ASKED_AT_ONCE):
-            unique = ops.Unique(piece, router.shard_count)
+            unique = ops.Unique(piece, self.span)
             parts = enumerate(unique.ids.split(unique.counts))
             replies = router.call({s: m.Contains(self.key, part.numpy()) for s, part in parts})
             flags = np.frombuffer(b"".join(reply.flags for reply in replies), np.bool_)
@@ -153,7 +157,7 @@ class RemoteRows(PulledRows):
             has_more = any(piece.has_more for piece in pieces)
 
     def steps(self) -> list[int]:
-        return self.access.router.ask_coordinator(m.Describe(self.key)).steps
+        return self.access.router.call({self.span.first: m.Describe(self.key)})[0].steps
 
     def set_steps(self, steps: list[int]) -> None:
         self.access.router.broadcast(m.SetSteps(self.key, steps))

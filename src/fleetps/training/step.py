@@ -258,6 +258,7 @@ class StepMachine:
     def finish(self, successor: str | None = None) -> None:
         """Leaves the model an ordinary one, with the servers' values."""
         self._hooks.close()
+        self.mode.buckets.stop()
         with contextlib.ExitStack() as steps:  # One table's error must not strand the others.
             steps.callback(self._release_state)
             for table in self.plan.stock_tables:

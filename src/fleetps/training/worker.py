@@ -191,11 +191,22 @@ class Worker:
         self._has_joined, self.adopted_loads = True, counts[COORDINATOR].loads
         most = max(each.updates for each in counts)
         for name, welcome, each in zip(names, welcomes, counts, strict=True):
-            if welcome.restored_from and each.updates < most:
+            lacking = _count_lacking(welcome, welcomes)
+            lacking = most - each.updates if lacking is None else lacking
+            if welcome.restored_from and lacking:
                 log.warning(
                     "%s came back from %s. It lacks %d updates that another has.",
-                    name, welcome.restored_from, most - each.updates,
+                    name, welcome.restored_from, lacking,
                 )  # fmt: skip
+
+
+def _count_lacking(welcome: m.Welcome, welcomes: list[m.Welcome]) -> int | None:
+    """Where steps skip shards, only those that share an optimizer can be compared."""
+    if welcome.global_steps is None:
+        return None
+    others = [each.global_steps or {} for each in welcomes]
+    steps = welcome.global_steps.items()
+    return round(sum(max(other.get(key, 0) for other in others) - step for key, step in steps))
 
 
 def counts_of(ticket: Ticket[Any], shard: int = COORDINATOR) -> m.Counts:

@@ -9,6 +9,7 @@ import os
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -41,6 +42,7 @@ class Packed:
     address: bytes = b""
     lease: Bytes | None = None  # The block stays in use while this array or a view of it lives.
     owner: "WorkerBlocks | None" = None  # The block is one of these.
+    shortened: Sequence[Frame] | None = None  # Its first sending leaves out what was sent ahead.
 
 
 class WorkerBlocks:
@@ -56,6 +58,10 @@ class WorkerBlocks:
         self._count = 0
         self.sent_bytes = self.received_bytes = 0
         self._offer_in, self._pause = 0, _FIRST_PAUSE
+
+    @property
+    def shares(self) -> bool:
+        return self._shares
 
     def pack(self, message: ToServer) -> Packed:
         """The frames share memory with the message's arrays, unless those went into a block."""
@@ -144,6 +150,12 @@ class WorkerBlocks:
             return None
 
 
+class _OpenRequest(NamedTuple):
+    address: bytes
+    arena: _native.Arena  # Its reply's arrays go here.
+    frames: list[Frame]  # As they arrived.
+
+
 class ServerBlocks:
     """A server's side, for all of its workers."""
 
@@ -151,8 +163,8 @@ class ServerBlocks:
         self._may_share = shared_memory.is_on()
         self._decoder = Decoder[AnyToServer](AnyToServer)
         self._blocks: dict[bytes, Bytes] = {}  # By address.
-        # Where the reply to each unanswered request goes, by its peer, shard and seq.
-        self._arenas: dict[tuple[bytes, int, int | None], tuple[bytes, _native.Arena]] = {}
+        # The unanswered requests that lie in a block, by their peer, shard and seq.
+        self._open: dict[tuple[bytes, int, int | None], _OpenRequest] = {}
 
     def unpack(
         self, peer: bytes, frames: list[Frame]
@@ -161,10 +173,11 @@ class ServerBlocks:
 
         If the block cannot be opened it returns None, as if the message had been lost.
         """
+        tagged_header = frames[0]
         if (tag := shared_memory.split_tag(frames)) is None:
             message = self._decoder.decode(frames)
-            if self._arenas and type(message) is Envelope:  # It may have been sent again.
-                self._arenas.pop((peer, message.shard, message.seq), None)
+            if self._open and type(message) is Envelope:  # It may have been sent again.
+                self._open.pop((peer, message.shard, message.seq), None)
             return message, None
         address, used = tag
         if (block := self._blocks.get(address)) is None:
@@ -179,19 +192,32 @@ class ServerBlocks:
             arena = _native.Arena(block, used)
         except ValueError as error:
             raise codec.damaged_error(error) from error
-        self._arenas[peer, message.shard, message.seq] = address, arena
+        arrived = [tagged_header, *frames[1:]]
+        self._open[peer, message.shard, message.seq] = _OpenRequest(address, arena, arrived)
         return message, None if message.is_rounded else arena
 
     def pack(self, peer: bytes, message: ToWorker) -> list[Frame]:
         key = (peer, message.shard, message.seq) if type(message) is Response else None
-        if not (found := key and self._arenas.pop(key, None)):
+        if not (found := key and self._open.pop(key, None)):
             return codec.encode(message)
-        address, arena = found
+        address, arena, _ = found
         frames = codec.encode(message, arena)
         frames[0] = shared_memory.tag(address, arena.used) + frames[0]
         return frames
 
+    def lend(self, plane: _native.DataPlane) -> None:
+        for address, block in self._blocks.items():
+            plane.add_block(address, block)
+
+    def frames_of(self, peer: bytes, shard: int, seq: int) -> list[Frame] | None:
+        """Returns an unanswered request as it arrived, if it lies in a block."""
+        found = self._open.get((peer, shard, seq))
+        return found.frames if found else None
+
+    def forget(self, peer: bytes, shard: int, seq: int) -> None:
+        self._open.pop((peer, shard, seq), None)
+
     def sweep(self) -> None:
         """Lets go of the blocks that their workers have given up, or died with."""
         self._blocks = {a: block for a, block in self._blocks.items() if shared_memory.is_open(a)}
-        self._arenas = {key: each for key, each in self._arenas.items() if each[0] in self._blocks}
+        self._open = {key: each for key, each in self._open.items() if each.address in self._blocks}

@@ -26,7 +26,7 @@ from fleetps.util import buffers
 Frame = bytes | memoryview
 _Incoming = TypeVar("_Incoming")
 
-VERSION = 3
+VERSION = 4  # csrc/dataplane/frames.cpp has it too.
 MAX_FRAME_BYTES = 64 << 20
 MAX_FRAMES = 1 << 17
 MAX_ITEMS = 1 << 20  # In one list or map of a header.
@@ -96,13 +96,18 @@ def encode(message: AnyToServer | ToWorker, arena: _native.Arena | None = None) 
                 return Ext(code, pieces[0].tobytes())
         first = len(frames)
         for piece in pieces:
-            data = np.ascontiguousarray(piece).data.cast("B")
-            frames.extend(data[at : at + _CUT_BYTES] for at in range(0, len(data), _CUT_BYTES))
+            frames.extend(cut(piece))
         return Ext(code + _FRAMED, _FRAME_RANGE.pack(first, len(frames)))
 
     frames[0] = _PREFIX + msgspec.msgpack.encode(message, enc_hook=pack_array)
     _check_size(frames, arena.used if arena else 0)
     return frames
+
+
+def cut(array: NDArray[Any]) -> list[Frame]:
+    """The frames of a large array, which share its memory."""
+    data = np.ascontiguousarray(array).data.cast("B")
+    return [data[at : at + _CUT_BYTES] for at in range(0, len(data), _CUT_BYTES)]
 
 
 def _pieces(parts: list[Floats]) -> list[Floats]:

@@ -16,7 +16,9 @@ from zmq.utils.monitor import recv_monitor_message
 
 from fleetps.errors import ConfigurationError
 from fleetps.protocol.messages import ToServer, ToWorker
+from fleetps.protocol.specs import Floats
 from fleetps.transport import codec, shared_memory
+from fleetps.transport.ahead import SentAhead
 from fleetps.transport.blocks import Packed, WorkerBlocks
 from fleetps.transport.context import HEARTBEATS, NOW, NOW_WITH_MORE, receive_frames, watch
 from fleetps.transport.endpoint import Endpoint
@@ -39,16 +41,25 @@ _SETTINGS = {
 }
 
 
-def _copied(packed: Packed) -> Packed:
+def _copied(packed: Packed, ahead: SentAhead | None = None) -> Packed:
     """Gives the frames memory of their own, so that the caller may change its arrays."""
-    header, *arrays = packed.frames
-    if not arrays:
+    frames: list[Any] = list(packed.frames)
+    if len(frames) == 1:
         return packed
-    is_small = (ends := list(itertools.accumulate(map(len, arrays))))[-1] < buffers.LARGE_BYTES
-    if not is_small:
+    sent = ahead.match(frames) if ahead else {}
+    positions = [at for at in range(1, len(frames)) if at not in sent]
+    arrays = [frames[at] for at in positions]
+    ends = list(itertools.accumulate(map(len, arrays), initial=0))
+    if not (is_small := ends[-1] < buffers.LARGE_BYTES):
         copy = buffers.joined([np.frombuffer(array, np.uint8) for array in arrays], np.uint8).data
-        arrays = [copy[start:end] for start, end in itertools.pairwise([0, *ends])]
-    packed.frames = [header, *(zmq.Frame(array, copy=is_small) for array in arrays)]  # type: ignore[list-item]
+        arrays = [copy[start:end] for start, end in itertools.pairwise(ends)]
+    for at, array in zip(positions, arrays, strict=True):
+        frames[at] = zmq.Frame(array, copy=is_small)
+    for at, (_, frame) in sent.items():
+        frames[at] = frame
+    packed.frames = frames
+    if ahead and sent:
+        packed.shortened = ahead.without(frames, {at: number for at, (number, _) in sent.items()})
     return packed
 
 
@@ -69,6 +80,7 @@ class WorkerSockets:
         self._servers: dict[zmq.Socket[bytes], int] = {}
         self._monitors: dict[zmq.Socket[bytes], int] = {}
         self._blocks: dict[int, WorkerBlocks] = {}
+        self._ahead: dict[int, SentAhead] = {}
         self._hung_up_at: dict[int, deque[float]] = {}
         self._earlier_bytes = [0, 0]  # Sent to servers that are gone, and received from them.
         self._options = secret.worker_options() | HEARTBEATS
@@ -95,6 +107,7 @@ class WorkerSockets:
         self.endpoints.append(endpoint)
         self._dealers[server], self._servers[dealer] = dealer, server
         self._blocks[server] = WorkerBlocks(shared_memory.is_on())
+        self._ahead[server] = SentAhead()
         self._hung_up_at[server] = deque(maxlen=_HANG_UPS)
         for each in sockets:
             self._poller.register(each, zmq.POLLIN)
@@ -104,6 +117,7 @@ class WorkerSockets:
     def disconnect(self, server: int, linger_s: float = 0) -> None:
         dealer, blocks = self._dealers.pop(server), self._blocks.pop(server)
         self._earlier_bytes[0] += blocks.sent_bytes
+        self._ahead[server].forget()
         self._earlier_bytes[1] += blocks.received_bytes
         del self._servers[dealer], self._hung_up_at[server]
         monitors = [monitor for monitor, of in self._monitors.items() if of == server]
@@ -119,10 +133,11 @@ class WorkerSockets:
     def pack(self, server: int, message: ToServer) -> Packed:
         """Makes the message's one copy, which every sending of it shares."""
         buffers.sweep(self.now())
-        return _copied(self._blocks[server].pack(message))
+        return _copied(self._blocks[server].pack(message), self._ahead[server])
 
     def send(self, server: int, packed: Packed) -> None:
-        dealer, (*frames, last) = self._dealers[server], packed.frames
+        dealer, (*frames, last) = self._dealers[server], packed.shortened or packed.frames
+        packed.shortened = None
         try:
             if offer := self._blocks[server].offer():
                 dealer.send(offer, NOW)
@@ -131,6 +146,25 @@ class WorkerSockets:
             dealer.send(last, NOW)
         except zmq.Again:  # The queue is full. Only a first frame can fail, so nothing was sent.
             pass
+
+    def send_ahead(self, server: int, values: Floats) -> int:
+        """Sends an array that a later message is likely to have. Returns the bytes that went."""
+        if self._blocks[server].shares:
+            return 0
+        try:
+            for tagged in self._ahead[server].tag(values):
+                self._dealers[server].send_multipart(tagged, NOW)
+        except zmq.Again:
+            self._ahead[server].forget()
+        return values.nbytes
+
+    def forget_ahead(self) -> None:
+        for ahead in self._ahead.values():
+            ahead.forget()
+
+    def count_used_ahead(self) -> int:
+        """Returns how many of all the bytes that were sent ahead have served a message."""
+        return sum(ahead.used_bytes for ahead in self._ahead.values())
 
     def send_again(self, server: int, packed: Packed) -> Packed:
         """Returns what to keep for the next time."""
@@ -173,9 +207,9 @@ class WorkerSockets:
     def count_bytes(self) -> tuple[int, int]:
         """Returns all that was sent and received, whether as frames or in shared memory."""
         (sent, received), each = self._earlier_bytes, list(self._blocks.values())
-        return sent + sum(b.sent_bytes for b in each), received + sum(
-            b.received_bytes for b in each
-        )
+        sent += sum(ahead.sent_bytes - ahead.used_bytes for ahead in list(self._ahead.values()))
+        sent += sum(blocks.sent_bytes for blocks in each)
+        return sent, received + sum(blocks.received_bytes for blocks in each)
 
     def why_silent(self, server: int) -> str:
         if "://" in self.endpoints[server]:

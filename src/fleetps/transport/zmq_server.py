@@ -3,6 +3,7 @@
 import hmac
 import logging
 import math
+import sys
 import time
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from fleetps.errors import ConfigurationError
 from fleetps.protocol.messages import Failure, Response, ToWorker
 from fleetps.protocol.replication import AnyToServer
 from fleetps.transport import codec
+from fleetps.transport.ahead import ReceivedAhead
 from fleetps.transport.blocks import ServerBlocks
 from fleetps.transport.context import HEARTBEATS, NOW, NOW_WITH_MORE, make_context, receive_frames
 from fleetps.transport.endpoint import Endpoint
@@ -47,6 +49,8 @@ class ServerSockets:
         self._credential, self._strangers = b"", 0
         self._blocks, self._poller = ServerBlocks(), zmq.Poller()
         self._poller.register(self._socket, zmq.POLLIN)
+        self._ahead, self._native = ReceivedAhead(), _native_socket(self._socket)
+        self.can_run_plane = self._native is not None
         self._peers = PeerSockets(self._context, self._poller, secret)
         self.send_to_server, self.take_refusals = self._peers.send, self._peers.take_refusals
         options = HEARTBEATS | {
@@ -87,12 +91,52 @@ class ServerSockets:
         received = None
         for source, _ in self._poller.poll(math.ceil(timeout_s * 1000)):
             if source is self._socket:
-                received = self._read()
+                peer, *frames = receive_frames(self._socket)
+                received = self.unpack(bytes(peer), frames)
             elif self._zap and source is self._zap:
                 self._check_secret(source)
             else:
                 self._peers.check(source)
         return received
+
+    def run_plane(
+        self, plane: _native.DataPlane, until: float, bounds_s: list[float]
+    ) -> tuple[list[int], float]:
+        """Has the plane serve until that time, or until it stops or a signal comes.
+
+        Returns how many requests took up to each of the bounds, and the time of them all.
+        """
+        assert self._native is not None
+        times = self._native.run(plane, until, bounds_s)
+        while self._zap and self._zap.poll(0):
+            self._check_secret(self._zap)
+        return times
+
+    def lend_blocks(self, plane: _native.DataPlane) -> None:
+        self._blocks.lend(plane)
+
+    def frames_in_block(self, peer: bytes, shard: int, seq: int) -> list[codec.Frame] | None:
+        """With these frames, the data plane answers a waiting request in its shared block."""
+        return self._blocks.frames_of(peer, shard, seq)
+
+    def forget_request(self, peer: bytes, shard: int, seq: int) -> None:
+        """The data plane answers that request, with no help from `send`."""
+        self._blocks.forget(peer, shard, seq)
+
+    def unpack(self, peer: bytes, frames: list[codec.Frame]) -> Received | None:
+        """Returns the message, unless it is damaged or needs no more than this class."""
+        try:
+            whole = self._ahead.complete(peer, frames)
+            unpacked = self._blocks.unpack(peer, whole) if whole else None
+        except (codec.MalformedMessageError, MemoryError) as error:
+            log.warning("%s", error)
+            self.send(peer, Response(0, None, Failure.of(error)))
+            return None
+        if isinstance(unpacked, tuple):
+            return Received(peer, *unpacked)
+        if unpacked:
+            self._send_frames(peer, [unpacked])
+        return None
 
     def send(self, peer: bytes, message: ToWorker) -> bool:
         """Returns False if the peer's connection is closed or its queue is full."""
@@ -106,6 +150,7 @@ class ServerSockets:
     def sweep(self) -> None:
         """Gives back the memory that recent messages have not needed."""
         self._blocks.sweep()
+        self._ahead.sweep()
         self._peers.sweep()
         buffers.sweep(self.now())
 
@@ -116,21 +161,6 @@ class ServerSockets:
             self._zap.close(linger=0)
         if self._owns_context:
             self._context.term()
-
-    def _read(self) -> Received | None:
-        frames = receive_frames(self._socket)
-        peer = bytes(frames.pop(0))
-        try:
-            unpacked = self._blocks.unpack(peer, frames)
-        except (codec.MalformedMessageError, MemoryError) as error:
-            log.warning("%s", error)
-            self.send(peer, Response(0, None, Failure.of(error)))
-            return None
-        if isinstance(unpacked, tuple):
-            return Received(peer, *unpacked)
-        if unpacked:
-            self._send_frames(peer, [unpacked])
-        return None
 
     def _send_frames(self, peer: bytes, frames: list[codec.Frame]) -> bool:
         try:
@@ -153,3 +183,15 @@ class ServerSockets:
         if not is_known and is_milestone(self._strangers):
             stranger, count = address.decode(), self._strangers
             log.warning("refused %s, which has another secret (%d so far)", stranger, count)
+
+
+def _native_socket(socket: "zmq.Socket[bytes]") -> _native.ZmqSocket | None:
+    library = sys.modules[zmq.backend.Socket.__module__].__file__
+    try:
+        return _native.ZmqSocket(str(library), socket.underlying)
+    except RuntimeError as error:
+        log.warning(
+            "%s, so this server runs Python for each message, and is slower. Install pyzmq from a "
+            "wheel, or build it against a shared libzmq.", error,
+        )  # fmt: skip
+        return None

@@ -4,6 +4,7 @@
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
 
+#include <array>
 #include <vector>
 
 #include "binding/arrays.h"
@@ -30,11 +31,20 @@ Array<T> view_of(py::handle owner, const Stored* data, int64_t n) {
 
 void bind_batch_ids(py::module_& m) {
   py::class_<BatchIds>(m, "BatchIds")
-      .def(py::init([](const py::list& lookups, const std::vector<int64_t>& each, int64_t shards) {
+      .def(py::init([](const py::list& lookups, const std::vector<int64_t>& each,
+                       const std::vector<std::array<int64_t, 3>>& given) {
+        require(!given.empty() && given.size() == each.size(), "not one span for each table");
+        std::vector<BatchIds::Span> spans;
+        const int64_t shards = given[0][2];
+        for (const auto& [first, count, total] : given) {
+          require(total == shards && 0 <= first && 0 < count && count <= shards - first,
+                  "a table must lie on at least 1 of the shards");
+          spans.push_back({first, count});
+        }
         std::vector<IdMatrix> matrices;
         for (const py::handle lookup : lookups) matrices.push_back(as_matrix(lookup));
         py::gil_scoped_release released;
-        return new BatchIds(matrices, each, shards);
+        return new BatchIds(matrices, each, spans, shards);
       }))
       .def("arrays", [](py::handle self) {
         const BatchIds& batch = self.cast<const BatchIds&>();

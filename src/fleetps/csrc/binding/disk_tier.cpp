@@ -37,7 +37,7 @@ void bind_disk_tier(pybind11::module_& m) {
       .def_property_readonly("is_direct", [](DiskTier& tier) { return tier.file().alignment() > 1; })
       .def_property_readonly("uses_aio", &DiskTier::uses_aio)
       .def("room", [](DiskTier& tier) {
-        const DiskTier::Room room = tier.room();
+        const DiskTier::FreeBytes room = tier.room();
         return std::tuple(room.ram_bytes, room.disk_bytes, room.index_bytes);
       })
       .def("settle", [](DiskTier& tier) { tier.settle(); }, py::call_guard<py::gil_scoped_release>());

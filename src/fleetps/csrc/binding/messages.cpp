@@ -147,6 +147,13 @@ bool all_finite(py::handle values) {
   });
 }
 
+bool same_bytes(const py::buffer& one, const py::buffer& other) {
+  const py::buffer_info a = one.request(), b = other.request();
+  require(a.ndim == 1 && b.ndim == 1 && a.strides[0] == 1 && b.strides[0] == 1, "not plain bytes");
+  py::gil_scoped_release released;
+  return a.size == b.size && std::memcmp(a.ptr, b.ptr, a.size) == 0;
+}
+
 Array<uint16_t> narrow_all(py::handle values) {
   const std::vector<Array<float>> parts = floats_of(values);
   py::ssize_t size = 0;
@@ -178,6 +185,7 @@ void bind_messages(py::module_& m) {
       .def("put", &Arena::put);
   m.def("transpose_stretches", &transpose_stretches);
   m.def("all_finite", &all_finite);
+  m.def("same_bytes", &same_bytes);
   m.def("narrow", &narrow_all);
   m.def("widen", &widen_all);
 }

@@ -13,6 +13,7 @@
 namespace fleetps {
 void bind_batch_ids(pybind11::module_& m);
 void bind_data(pybind11::module_& m);
+void bind_data_plane(pybind11::module_& m);
 void bind_disk_tier(pybind11::module_& m);
 void bind_kernels(pybind11::module_& m);
 void bind_messages(pybind11::module_& m);
@@ -34,6 +35,7 @@ PYBIND11_MODULE(_native, m) {
   bind_messages(m);
   bind_tables(m);
   bind_disk_tier(m);
+  bind_data_plane(m);
   m.def("wait_at_exit",
         [](intptr_t pid) { on_exit(wait_for_child, reinterpret_cast<void*>(pid)); });
   m.def("cpu_path", [] { return use_avx2 ? "avx2" : "scalar"; });

@@ -38,7 +38,7 @@ bool are_below(IdMatrix ids, uint64_t size) {
 }
 
 BatchIds::BatchIds(const std::vector<IdMatrix>& lookups, const std::vector<int64_t>& each,
-                   int64_t shards) {
+                   const std::vector<Span>& spans, int64_t shards) {
   for (const IdMatrix& lookup : lookups) starts_.push_back(size() + lookup.size());
   arrays->ids.reset(new uint64_t[size()]);
   arrays->positions.reset(new int32_t[size()]);
@@ -51,8 +51,8 @@ BatchIds::BatchIds(const std::vector<IdMatrix>& lookups, const std::vector<int64
     const BatchIndex index{slots, 3 * n + 1, arrays->ids.get() + distinct_};
     const uint64_t* ids = contiguous(lookups.data() + first, lookups.data() + last, room);
     int32_t* positions = arrays->positions.get() + starts_[first];
-    int64_t* counts = &arrays->counts[table * shards];
-    const int64_t distinct = unique(ids, n, shards, index, positions, counts);
+    int64_t* counts = &arrays->counts[table * shards + spans[table].first];
+    const int64_t distinct = unique(ids, n, spans[table].count, index, positions, counts);
     if (const int32_t offset = distinct_) {
       for (int64_t i = 0; i < n; ++i) positions[i] += offset;
     }

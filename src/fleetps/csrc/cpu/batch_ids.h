@@ -31,8 +31,14 @@ class BatchIds {
   };
   using Shared = std::shared_ptr<Arrays>;
 
+  // A table's rows lie on `count` of the shards, from number `first` on.
+  struct Span {
+    int64_t first, count;
+  };
+
   // The first `each[0]` lookups are those of table 0, and so on.
-  BatchIds(const std::vector<IdMatrix>& lookups, const std::vector<int64_t>& each, int64_t shards);
+  BatchIds(const std::vector<IdMatrix>& lookups, const std::vector<int64_t>& each,
+           const std::vector<Span>& spans, int64_t shards);
 
   int64_t size() const { return starts_.back(); }
   int64_t distinct() const { return distinct_; }

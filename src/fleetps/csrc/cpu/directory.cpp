@@ -32,7 +32,7 @@ double Directory::bytes_for(double rows, double waiting) const {
 std::vector<uint32_t> Directory::find(const uint64_t* ids, int64_t n) const {
   std::vector<uint32_t> numbers(n);
   for (int64_t i = 0; i < n; ++i) {
-    if (i + kAhead < n) index_.prefetch(ids[i + kAhead]);
+    prefetch_ahead(i, n, [&](int64_t due) { index_.prefetch(ids[due]); });
     numbers[i] = index_.find(ids[i]) - 1;
   }
   return numbers;
@@ -44,10 +44,10 @@ Placed Directory::place(const uint64_t* ids, int64_t n, bool is_push, const Grow
   const bool is_gated = is_push && admission_.is_gated(), counts = admission_.pushes > 1;
   bool is_full = false;  // Then only free numbers are tried: an exception for each id is slow.
   for (int64_t i = 0; i < n; ++i) {
-    if (i + kAhead < n) {
-      index_.prefetch(ids[i + kAhead]);
-      if (counts) waiting_.prefetch(ids[i + kAhead]);
-    }
+    prefetch_ahead(i, n, [&](int64_t due) {
+      index_.prefetch(ids[due]);
+      if (counts) waiting_.prefetch(ids[due]);
+    });
     if ((placed.numbers[i] = index_.find(ids[i]) - 1) != kNoRow) continue;
     if (is_full && (free_.empty() || allowance <= 0)) {
       refuse(ids[i], placed);
@@ -146,9 +146,9 @@ std::vector<uint8_t> Directory::touch(const std::vector<uint32_t>& numbers) {
   const int64_t n = numbers.size();
   std::vector<uint8_t> is_first(n);
   for (int64_t i = 0; i < n; ++i) {
-    if (i + kAhead < n && numbers[i + kAhead] != kNoRow) {
-      prefetch_line(&header(numbers[i + kAhead]));
-    }
+    prefetch_ahead(i, n, [&](int64_t due) {
+      if (numbers[due] != kNoRow) prefetch_line(&header(numbers[due]));
+    });
     if (numbers[i] == kNoRow) continue;
     RowHeader& row = header(numbers[i]);
     is_first[i] = !row.has_state;

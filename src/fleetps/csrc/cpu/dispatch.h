@@ -16,6 +16,13 @@ namespace fleetps {
 
 constexpr int64_t kAhead = 16;  // Ids or rows between a prefetch and its use.
 
+// Calls `prefetch` for what is due at item `i` of `n`. The first item starts all up to its distance,
+// which matters where a table has only a few dozen ids in a message.
+template <class Prefetch>
+inline void prefetch_ahead(int64_t i, int64_t n, Prefetch prefetch) {
+  for (int64_t due = i ? i + kAhead : 0; due <= i + kAhead && due < n; ++due) prefetch(due);
+}
+
 // Fetches into L2, which has room for more misses in flight than L1. The empty asm is a side
 // effect: without one, GCC deletes calls to a function that only prefetches.
 inline void prefetch_line(const void* address) {

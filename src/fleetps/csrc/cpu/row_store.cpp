@@ -29,11 +29,13 @@ Pages RowStore::map(size_t chunk, RowFormat format) const {
 
 inline void RowStore::prefetch(const Numbers& numbers, size_t i, int64_t first_word,
                                int64_t words) const {
-  if (i + kAhead >= numbers.size() || numbers[i + kAhead] == kNoRow) return;
-  const float* start = row(numbers[i + kAhead]) + first_word;
   words = std::min(words, kPrefetchFloats);
-  for (int64_t at = 0; at < words; at += kLineFloats) prefetch_line(start + at);
-  if (words_ % kLineFloats || words % kLineFloats) prefetch_line(start + words - 1);
+  prefetch_ahead(i, numbers.size(), [&](int64_t due) {
+    if (numbers[due] == kNoRow) return;
+    const float* start = row(numbers[due]) + first_word;
+    for (int64_t at = 0; at < words; at += kLineFloats) prefetch_line(start + at);
+    if (words_ % kLineFloats || words % kLineFloats) prefetch_line(start + words - 1);
+  });
 }
 
 inline void RowStore::prefetch_values(const Numbers& numbers, size_t i, int64_t offset,

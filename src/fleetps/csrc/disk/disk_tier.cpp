@@ -93,7 +93,7 @@ int64_t DiskTier::ram_bytes() {
   return usage().ram;
 }
 
-DiskTier::Room DiskTier::room() {
+DiskTier::FreeBytes DiskTier::room() {
   const std::lock_guard lock(mutex_);
   for (size_t i = 0; i < caches_.size() && file_.write_error(); ++i) caches_[i]->log.flush();
   const Usage used = usage();
@@ -110,7 +110,7 @@ bool DiskTier::is_save_behind() {
   return usage().copies > std::clamp(limit_->limit / 32, kMinCopiesBytes, kMaxCopiesBytes);
 }
 
-int64_t DiskTier::Room::rows_for(const RowCache& cache) const {
+int64_t DiskTier::FreeBytes::rows_for(const RowCache& cache) const {
   const int64_t by_index = std::max<int64_t>(index_bytes, 0) / DiskIndex::kEntryBytes;
   const int64_t on_disk =
       std::min({disk_bytes / cache.log.copy_bytes(), by_index, cache.log.rows_left()});

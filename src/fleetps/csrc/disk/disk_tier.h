@@ -35,7 +35,7 @@ class DiskTier {
            bool tries_direct = true, bool tries_aio = true);
 
   // How much more the tables can take. Each part may be negative.
-  struct Room {
+  struct FreeBytes {
     int64_t ram_bytes, disk_bytes;
     int64_t index_bytes;  // Rows on disk and waiting ids may take so much more of RAM.
 
@@ -48,7 +48,7 @@ class DiskTier {
   const SpillFile& file() const { return file_; }
   bool uses_aio() const { return reader_.uses_aio(); }
   int64_t ram_bytes();
-  Room room();
+  FreeBytes room();
 
   // Whether snapshots hold so many copies that a lookup must evict nothing, which would add more.
   bool is_save_behind();

@@ -104,7 +104,7 @@ int64_t TieredTable::read_records(const uint64_t* ids, int64_t n, Record* record
 void TieredTable::reserve(int64_t state_floats) {
   const RowFormat wider = format().with_state(state_floats);
   if (wider.width <= width()) return;
-  const DiskTier::Room room = tier_->room();
+  const DiskTier::FreeBytes room = tier_->room();
   const int64_t growth = (wider.bytes() - format().bytes()) * size();
   if (growth > std::max<int64_t>(room.ram_bytes + room.disk_bytes, 0)) throw std::bad_alloc();
   directory.charge_rows(wider.bytes());
@@ -331,7 +331,7 @@ std::vector<std::optional<Pushed>> push_parts(const TieredTable::Parts& parts,
     tier.settle();
     return outcomes;
   }
-  const DiskTier::Room room = tier.room();
+  const DiskTier::FreeBytes room = tier.room();
   for (const auto& part : fitting) {
     part.table->directory.allowance = room.rows_for(*part.table->cache_);
   }

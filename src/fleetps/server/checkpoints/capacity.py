@@ -8,6 +8,7 @@ from typing import NamedTuple
 from fleetps import _native
 from fleetps.errors import CheckpointError
 from fleetps.formats.checkpoint import Checkpoint
+from fleetps.protocol.placement import Spans
 from fleetps.protocol.specs import TableSpec
 from fleetps.storage.dense import DenseTable, dense_bytes
 from fleetps.storage.shard import Shard
@@ -35,6 +36,7 @@ class LoadCapacity:
     saved: Checkpoint
     sparse: list[Incoming]
     declared: dict[str, list[int]]  # The sizes in each dense table that the load makes, if need be.
+    spans: Spans
     dense: dict[str, DenseTable] = field(default_factory=dict)  # Those that `reserve_gpu` has made.
 
     def check_limit(self, largest_file_bytes: int) -> bool:
@@ -42,11 +44,11 @@ class LoadCapacity:
 
         Returns whether those are so few that the new ones may be read in beside them.
         """
-        memory, shards = self.shard.memory, self.shard.id.total
+        memory = self.shard.memory
         old = sum(table.nbytes for table in self._replaced())
         rows = sum(map(self._rows_bytes, self.sparse))
         new_dense = self._new_dense().values()
-        dense = sum(dense_bytes(floats, columns) // shards for floats, columns in new_dense)
+        dense = sum(dense_bytes(floats, columns) for floats, columns in new_dense)
         if memory.spill:
             return self._check_spill(memory.spill, dense) and old <= _MAX_DOUBLED * rows
         if (needed := memory.nbytes - old + rows + dense) > memory.max_bytes:
@@ -63,9 +65,9 @@ class LoadCapacity:
         memory, count, nbytes, in_ram = self.shard.memory, 0, 0, dense
         for incoming in self.sparse:
             saved, table = self.saved.sparse[incoming.source], incoming.table
-            of_rows = table.bytes_for(saved.rows // self._sharers, 0)
+            of_rows = table.bytes_for(self._mine(incoming, saved.rows), 0)
             count, nbytes = count + int(of_rows) // table.row_bytes, nbytes + int(of_rows)
-            in_ram += int(table.bytes_for(0, saved.waiting // self._sharers))
+            in_ram += int(table.bytes_for(0, self._mine(incoming, saved.waiting)))
         if not spill.has_room(count, nbytes, in_ram, self._replaced()):
             raise CheckpointError(
                 f"{self.root} needs about {name_bytes(nbytes + in_ram)} on server {memory.server}, "
@@ -87,9 +89,7 @@ class LoadCapacity:
         rows = [(incoming.table, self._most_rows(incoming)) for incoming in self.sparse]
         needed = sum(gpu.rows_bytes(count, table.width) for table, count in rows)
         for floats, columns in self._new_dense().values():
-            needed += columns * gpu.in_whole_pages(
-                dense_bytes(math.ceil(floats / self.shard.id.total), 1)
-            )
+            needed += columns * gpu.in_whole_pages(dense_bytes(floats, 1))
         reusable = sum(map(gpu.held_bytes, old))
         # Only an allocation shows that there is room. But one that cannot succeed is not tried,
         # since it would leave the GPU's other users with no memory for a moment.
@@ -112,37 +112,40 @@ class LoadCapacity:
 
     def _make_dense(self) -> None:
         for key, (_, columns) in self._new_dense().items():
-            self.dense[key] = self.shard.memory.device.dense_table(
-                self.declared[key], self.shard.id
-            )
+            place = self.shard.place_in(self.spans.get(key))
+            self.dense[key] = self.shard.memory.device.dense_table(self.declared[key], place)
             self.dense[key].reserve(columns)
 
-    @property
-    def _sharers(self) -> int:
-        """How many shards the saved rows go to. An own save has one shard's rows alone."""
-        return self.shard.id.total if self.saved.only is None else 1
+    def _share(self, key: str) -> float:
+        """The share of a table that this shard has."""
+        number, total = self.shard.place_in(self.spans.get(key))
+        return (number < total) / total
+
+    def _mine(self, incoming: Incoming, count: int) -> int:
+        """About how many of those saved ids come here. An own save has this shard's alone."""
+        return int(count * self._share(incoming.key)) if self.saved.only is None else count
 
     def _replaced(self) -> list[_native.SparseTable]:
         held = self.shard.sparse
         return [held[incoming.key] for incoming in self.sparse if incoming.key in held]
 
     def _new_dense(self) -> dict[str, tuple[int, int]]:
-        """Each table's floats over all shards, and its columns."""
+        """Each table's floats on this shard, and its columns."""
         return {
-            key: (sum(sizes), self.saved.dense[key].columns)
+            key: (math.ceil(sum(sizes) * self._share(key)), self.saved.dense[key].columns)
             for key, sizes in self.declared.items()
             if key not in self.shard.dense
         }
 
     def _rows_bytes(self, incoming: Incoming) -> int:
         saved = self.saved.sparse[incoming.source]
-        rows, waiting = saved.rows // self._sharers, saved.waiting // self._sharers
+        rows, waiting = self._mine(incoming, saved.rows), self._mine(incoming, saved.waiting)
         return int(incoming.table.bytes_for(rows, waiting))
 
     def _most_rows(self, incoming: Incoming) -> int:
         """How many rows a table has here at the height of its load."""
         total = self.saved.sparse[incoming.source].rows
-        mean = total / self._sharers
+        mean = self._mine(incoming, total)
         rows = min(total, mean + 5 * math.sqrt(mean))  # Five deviations of a share of the hashes.
         if incoming.spec.max_rows:  # It is trimmed after each file.
             files, own = self.saved.files, ("rows", incoming.source)

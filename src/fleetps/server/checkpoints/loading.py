@@ -14,7 +14,7 @@ from fleetps.errors import CheckpointError, TableFullError
 from fleetps.formats import checkpoint, folder
 from fleetps.formats.checkpoint import Checkpoint, PieceFile, Tensors
 from fleetps.protocol.messages import Counts, LoadPlan, WorkerState
-from fleetps.protocol.placement import COORDINATOR, DenseLayout
+from fleetps.protocol.placement import COORDINATOR, DenseLayout, ShardId, Spans, choose_spans
 from fleetps.protocol.specs import TableSpec, dense_sizes
 from fleetps.server.checkpoints import tasks
 from fleetps.server.checkpoints.capacity import Incoming, LoadCapacity
@@ -56,6 +56,7 @@ class Loader:
             ],
             [(key, key, True) for key in saved.sparse],
         )
+        self._spans: Spans = {}  # Those that the tables have after the load.
         self._incoming: dict[str, Incoming] = {}  # By the table's key in the checkpoint.
         self._made_dense: dict[str, DenseTable] = {}
         self._worker_state: WorkerState = {}
@@ -70,11 +71,12 @@ class Loader:
         if self._takes_all:
             for key, parameters in self.saved.declarations.items():
                 self._registry.compare(key, parameters, f"the checkpoint {self.root}")
+        self._spans = self._choose_spans()
         self._lay_out()
         self._incoming = {pair[0]: self._make_table(*pair) for pair in self._plan.sparse}
         declared = self._saved_sizes if self._takes_all else {}
         incoming = list(self._incoming.values())
-        capacity = LoadCapacity(self._shard, self.root, self.saved, incoming, declared)
+        capacity = LoadCapacity(self._shard, self.root, self.saved, incoming, declared, self._spans)
         needed = [file for file in self.saved.files if self._needs(file)]
         keeps_rows = capacity.check_limit(max((file.bytes for file in needed), default=0))
         self._reserve_dense_state()
@@ -90,7 +92,9 @@ class Loader:
         shard, saved = self._shard, self.saved
         with shard.memory.overdraft():
             for each in self._incoming.values():
-                shard.apply(mutations.ReplaceSparse(each.key, each.spec, None))
+                shard.apply(
+                    mutations.ReplaceSparse(each.key, each.spec, None, self._spans.get(each.key))
+                )
             if self._takes_all:
                 self._declare()
             yield from self._read(self._unread, files, progress, {"dense", "rows", "waiting"})
@@ -106,6 +110,20 @@ class Loader:
         shard.apply(mutations.FinishLoad(steps, counts, saved.positions, str(self.root), plan))
         self._registry.global_steps |= saved.global_steps
         self._registry.worker_state = self._worker_state
+
+    def _choose_spans(self) -> Spans:
+        """A table that exists stays where it is. An own save has just the part that it had."""
+        shard, saved, new = self._shard, self.saved, Spans()
+        if self._takes_all and saved.only is not None:
+            new = saved.spans
+        elif self._takes_all:
+            for parameters in saved.declarations.values():
+                new |= choose_spans(parameters, shard.id.total)
+        held = shard.dense.keys() | shard.specs.keys()
+        return {key: span for key, span in new.items() if key not in held} | shard.spans
+
+    def _place_in(self, key: str) -> ShardId:
+        return self._shard.place_in(self._spans.get(key))
 
     def _spec(self, source: str, key: str, with_state: bool) -> TableSpec:
         """The model's initial values and bounds hold. State brings the name of its rule along."""
@@ -132,7 +150,9 @@ class Loader:
         for key, sizes in self._saved_sizes.items():
             columns, made = self.saved.dense[key].columns, self._made_dense.get(key)
             try:
-                self._shard.apply(mutations.AddDense(key, sizes, columns, made))
+                self._shard.apply(
+                    mutations.AddDense(key, sizes, columns, self._spans.get(key), made)
+                )
             except TableFullError:
                 raise self._no_room(key) from None
         for key, parameters in self.saved.declarations.items():
@@ -142,7 +162,7 @@ class Loader:
         starts = {k: [0, *itertools.accumulate(sizes)] for k, sizes in self._saved_sizes.items()}
         held = {key: table.sizes for key, table in self._shard.dense.items()}
         sizes = self._saved_sizes if self._takes_all else held
-        layouts = {key: DenseLayout(each, self._shard.id) for key, each in sizes.items()}
+        layouts = {key: DenseLayout(each, self._place_in(key)) for key, each in sizes.items()}
         offsets = {key: [0, *itertools.accumulate(each)] for key, each in sizes.items()}
         for source, number, key, position, with_state in self._plan.dense:
             if self._saved_sizes[source][number] != sizes[key][position]:
@@ -171,10 +191,12 @@ class Loader:
         if file.kind == "dense":
             start, stop = file.start, file.start + file.count
             return any(s.start < stop and start < s.stop for s in self._stretches[file.table])
+        if file.kind == "worker" or file.table not in self._incoming:
+            return False
         # Each shard has one range of the ids' hashes, so a saved one overlaps only a few of ours.
-        (mine, today), theirs, then = self._shard.id, file.server, self.saved.servers
-        overlaps = theirs * today < (mine + 1) * then and mine * then < (theirs + 1) * today
-        return file.kind != "worker" and file.table in self._incoming and overlaps
+        mine, today = self._place_in(self._incoming[file.table].key)
+        theirs, then = self.saved.span_of(file.table).place_of(file.server)
+        return theirs * today < (mine + 1) * then and mine * then < (theirs + 1) * today
 
     def _read(
         self, listed: list[PieceFile], files: Executor, progress: TransferProgress, kinds: set[str]
@@ -221,9 +243,9 @@ class Loader:
             then = np.uint32(self.saved.sparse[file.table].step % 2**32)
             usage = usage - np.array([then, 0], np.uint32)
         if file.kind == "waiting":
-            refused = table.load_waiting(ids, usage, *self._shard.id)
+            refused = table.load_waiting(ids, usage, *self._place_in(key))
         else:
             values = np.ascontiguousarray(tensors["values"][:, : None if with_state else table.dim])
-            refused = table.load(ids, usage, values, *self._shard.id)
+            refused = table.load(ids, usage, values, *self._place_in(key))
         if refused:
             raise self._no_room(key)

@@ -123,6 +123,9 @@ class CheckpointRunner:
         if not self.autosave.is_on or self.fence.phase >= Phase.RESTORING:
             return True
         self._is_ending = True
+        if not self._is_finishing and self.fence.owner != ITSELF and ITSELF in self._running:
+            # This own save awaits a worker's, which another shard of this server may have stopped.
+            self._running.pop(ITSELF).task.close()
         if not (self._is_finishing or ITSELF in self._running or self.fence.holds_reads):
             self._is_finishing, self.own_failure = True, None
             self._give_up(list(self._running), "the server is stopping")

@@ -48,6 +48,7 @@ def describe(shard: Shard, registry: ModelRegistry, save_id: str) -> Checkpoint:
         workers=[],
         loads=[],
         positions=dict(shard.positions),
+        spans={key: span for key, span in shard.spans.items() if key not in unset},
     )
 
 
@@ -106,10 +107,14 @@ def commit(root: Location, parts: list[Checkpoint], worker_state: WorkerState) -
 
 
 def _merge(parts: list[Checkpoint]) -> Checkpoint:
-    """A dying worker's last push can make the shards' step counts differ. The highest are kept."""
+    """Keeps each table's highest step count.
+
+    The shards' counts differ outside the table's span, and after a dying worker's last push.
+    """
     whole, *others = parts
     for part in others:
         whole.files += [f for f in part.files if f.kind != "dense" or f.table in whole.dense]
+        whole.spans |= part.spans
         for key, dense in part.dense.items():
             if merged := whole.dense.get(key):
                 merged.steps = list(map(max, merged.steps, dense.steps))

@@ -168,7 +168,8 @@ class Transfers:
 
     def _is_behind(self, cut: m.Mark) -> bool:
         here = self._mark(cut.process)
-        return cut.is_running and (here.reached < cut.written or 0 < here.parked == cut.parked)
+        needed = cut.needed_on(self.shard.id.number)
+        return cut.is_running and (here.reached < needed or 0 < here.parked == cut.parked)
 
     def _mark(self, process: m.Process) -> m.Mark:
         may_send = self._membership.runs(process) or self._membership.may_resume(process[0])
@@ -176,6 +177,8 @@ class Transfers:
         if session is None or session.process != process:
             return m.Mark(process, 0, 0, may_send)
         mark = m.Mark(process, session.written, session.reached, may_send)
+        if session.skipped[0] == session.written:
+            mark.skipped = session.skipped[1]
         if parked and parked.call.process == process and isinstance(parked.condition, Sync):
             mark.parked = parked.call.seq
         return mark

@@ -1,7 +1,7 @@
 """Turns what a primary has applied into the changes of its log, and applies those on a backup."""
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 
 from fleetps.errors import FleetError
 from fleetps.protocol import messages as m
@@ -25,7 +25,7 @@ def to_log(applied: Applied, shard: Shard) -> r.Change | None:
         case mutations.SetPosition():
             return r.SetPosition(*mutation)
         case mutations.AddDense():
-            return r.AddDense(mutation.key, mutation.sizes, mutation.columns)
+            return r.AddDense(mutation.key, mutation.sizes, mutation.columns, mutation.span)
         case mutations.AddSparse():
             return r.AddSparse(*mutation)
         case mutations.DropTable():
@@ -50,9 +50,9 @@ def apply(change: r.Change, shard: Shard) -> None:
         case r.SetPosition():
             shard.apply(mutations.SetPosition(change.worker, change.position))
         case r.AddDense():
-            shard.apply(mutations.AddDense(change.key, change.sizes, change.columns))
+            shard.apply(mutations.AddDense(*astuple(change)))
         case r.AddSparse():
-            shard.apply(mutations.AddSparse(change.key, change.spec, change.state_floats))
+            shard.apply(mutations.AddSparse(*astuple(change)))
         case r.DropTable():
             shard.apply(mutations.DropTable(change.key, change.is_named))
         case r.MakeDeferredWrite():

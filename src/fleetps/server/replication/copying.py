@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 
 import numpy as np
+from msgspec.structs import astuple
 
 from fleetps import _native
 from fleetps.errors import FleetError
@@ -74,7 +75,7 @@ class ShardReader:
             self._changed[key].append(np.empty(0, np.int64))
         dense = [
             r.DenseCopy(
-                r.AddDense(key, table.sizes, table.columns),
+                r.AddDense(key, table.sizes, table.columns, shard.spans.get(key)),
                 table.steps.copy(),
                 table.moved,
                 table.dump(0, table.size).ravel(),
@@ -89,13 +90,14 @@ class ShardReader:
         if len(parts) > 1:
             ids = ids[np.sort(np.unique(ids, return_index=True)[1])]
         records, rows = table.read_records(ids)
-        shape = r.AddSparse(key, self._shard.specs[key], table.width - table.dim)
+        spec, span = self._shard.specs[key], self._shard.spans.get(key)
+        shape = r.AddSparse(key, spec, table.width - table.dim, span)
         return r.Records(shape, table.step, ids, records.view(np.uint8).ravel(), rows.ravel())
 
 
 def write_piece(shard: Shard, piece: r.Piece) -> None:
     for each in piece.records or ():
-        shard.apply(mutations.AddSparse(each.table.key, each.table.spec, each.table.state_floats))
+        shard.apply(mutations.AddSparse(*astuple(each.table)))
         table = shard.sparse[each.table.key]
         table.step, records = each.step, each.records.copy().view(np.uint32)
         if table.write_records(each.ids, records, each.rows):
@@ -103,7 +105,7 @@ def write_piece(shard: Shard, piece: r.Piece) -> None:
     if (last := piece.last) is None:
         return
     for dense in last.dense:
-        shard.apply(mutations.AddDense(dense.table.key, dense.table.sizes, dense.table.columns))
+        shard.apply(mutations.AddDense(*astuple(dense.table)))
         made = shard.dense[dense.table.key]
         made.load(0, dense.values.reshape(dense.table.columns, made.size))
         made.steps[:], made.moved = dense.steps, dense.moved
