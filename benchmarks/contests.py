@@ -47,6 +47,7 @@ def scripts(rounds: int) -> Iterator[Result]:
     def pair() -> dict[teams.Team, float | None]:
         return {
             teams.plain("plain, under fleet.prefetch(loader)", 2, "--prefetch"): 0.62,
+            teams.plain("plain, TCP alone", 2, **TCP): None,
             teams.plain("plain, 8 servers, TCP alone", 2, servers=8, **TCP): 0.4,
         }
 
@@ -134,3 +135,9 @@ def dense(rounds: int) -> Iterator[Result]:
     for ours in (OURS, OURS_TCP):
         what = f"{ours}: a dense step's time over the bare one's"
         yield Result(what, times(turns, ours, bare), at_most=1.3)
+
+
+def buckets(rounds: int) -> Iterator[Result]:
+    pair = [teams.deep("in the step", "late", **TCP), teams.deep("during backward", "early", **TCP)]
+    print_turns("8 million dense parameters in sync mode", turns := contest(pair, rounds, 10))
+    yield Result("speed with gradients sent during backward", times(turns, *turns))

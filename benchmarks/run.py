@@ -31,6 +31,7 @@ BENCHMARKS: dict[str, Callable[[argparse.Namespace], Iterable[Result] | None]] =
     "growth": lambda args: contests.growth(args.rounds),
     "clients": lambda args: contests.clients(args.rounds),
     "dense": lambda args: contests.dense(args.rounds),
+    "buckets": lambda args: contests.buckets(args.rounds),
     "memory": lambda args: memory.run(),
     "sampler": lambda args: sampler.run(args.rounds, "cpu"),
     "checkpoint": lambda args: checkpoint.run(min(args.rounds, 5)),

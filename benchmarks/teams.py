@@ -123,3 +123,9 @@ def large_dense(name: str, **variables: str) -> Team:
     team = Team(name, -0.002)
     team.seat(player("large_dense", "fleetps"), 0, 1, FLEETPS_ENDPOINTS=team.serve(), **variables)
     return team
+
+
+def deep(name: str, when: str, **variables: str) -> Team:
+    team = Team(name, -0.01)
+    team.seat(player("deep", when), 0, 1, FLEETPS_ENDPOINTS=team.serve(), **variables)
+    return team

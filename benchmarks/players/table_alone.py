@@ -67,7 +67,7 @@ def kernels() -> Step:
         table.write(ids.numpy(), 0, torch.zeros(len(ids), args.dim).numpy())
 
     def step(ids: Tensor) -> Tensor:
-        unique = ops.Unique(ids, 1)
+        unique = ops.Unique(ids)
         pulled = torch.from_numpy(table.read(unique.ids.numpy(), 0, False))
         rows = ops.gather(pulled, unique.positions)
         ops.add_gathered_(sums := torch.zeros_like(pulled), gradient, unique.positions)
