@@ -19,9 +19,10 @@ run: $(VENV)/.examples
 	FLEETPS_SERVERS=2 $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 \
 		examples/mmoe/train.py $(ARGS)
 
+# The tests wait a good deal, so three of them at a time keep two cores busy.
 test: $(VENV)/.test
 	$(COMPILE)
-	$(BIN)/pytest --numprocesses 2 --dist worksteal $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist worksteal $(ARGS)
 
 test-gpu: $(VENV)/.test
 	$(BIN)/python .ci/gpu $(ARGS)
