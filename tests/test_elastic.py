@@ -125,10 +125,7 @@ def test_sync_mode_goes_on_when_static_rendezvous_restarts_one_node(processes, j
 
 
 def test_collectives_never_pair_a_restarted_node_with_one_that_went_on(processes, job):
-    """A worker that joins its two servers on either side of a collective is told that it missed
-    that one. Each time costs its node a restart, so the nodes have plenty.
-    """
-    nodes = static(processes, "--max-restarts=12", SCRIPT, "async", "sums")
+    nodes = static(processes, "--max-restarts=3", SCRIPT, "async", "sums")
     job.wait_for("trains", 2)
     job.tell("die1")
     job.wait_for("trains", 4)

@@ -26,6 +26,15 @@ class Barrier(WaitCondition):
         self.passed = 0
         self._membership, self._shard, self._progress = membership, shard, progress
 
+    def arrive(self, member: Member, request: Meet) -> None:
+        """A worker can join one shard before a barrier and another after it.
+
+        That barrier then goes on without the worker on every shard, and its first is the next.
+        """
+        member.barriers_passed = max(member.barriers_passed, request.first_barrier)
+        if member.first_barrier is not None:
+            member.first_barrier = max(member.first_barrier, request.first_barrier)
+
     def release(self, waiting: Waiting) -> Replies:
         # A worker that was cut off while the others met must not count for their next barrier.
         members, awaited = self._membership.members, self._membership.awaited
@@ -35,13 +44,16 @@ class Barrier(WaitCondition):
             return self.answer_late(late)
         if len(waiting) < len(awaited) or not awaited <= waiting.keys():
             return {}
-        return self.complete(waiting, waiting.keys())
+        fewest = min(members[worker].barriers_passed for worker in waiting)
+        due = {w: call for w, call in waiting.items() if members[w].barriers_passed == fewest}
+        return self.complete(due, due.keys())
 
     def complete(self, waiting: Waiting, workers: Collection[int]) -> Replies:
-        self.passed += 1
+        members = self._membership.members
+        self.passed = max(self.passed, *(members[w].barriers_passed for w in waiting)) + 1
         self._shard.apply(ApplyPush(Push()))  # This makes the deferred writes.
         for worker in workers:
-            self._membership.members[worker].barriers_passed = self.passed
+            members[worker].barriers_passed = self.passed
         requests: dict[int, Meet] = {w: waiting[w].request for w in sorted(waiting)}
         first = min(requests)
         self._check_in_step(requests)
@@ -77,7 +89,7 @@ class Barrier(WaitCondition):
         member.barriers_passed, self.passed = barriers_passed, max(self.passed, barriers_passed)
         for other in self._membership.members:
             if other.restart is None:
-                other.barriers_passed = self.passed
+                other.barriers_passed = max(other.barriers_passed, self.passed)
 
     def explain(self, waiting: Waiting, free: Collection[int]) -> tuple[str, Collection[int]]:
         call = next(iter(waiting.values())).request.call

@@ -464,6 +464,7 @@ class Meet(Request[Met]):
     pull: Pull
     combine: Literal["sum", "max", "min", "gather"] | None = None
     value: tuple[list[Count], Numbers] | None = None
+    first_barrier: Count = 0  # The most barriers that any shard had passed when the worker joined.
 
 
 class ReadDense(Request[Values]):

@@ -75,6 +75,7 @@ class Handlers:
         if type(request) is m.Update:
             return self._shard.read(request.pull, call, m.Pushed())
         if type(request) is m.Meet:
+            self.barrier.arrive(member, request)
             self.barrier.resume(member, member.barriers_passed + 1)
             return self.barrier.answer_late({call.worker: call})[call.worker]
         if type(request) is m.Shrink:
@@ -186,6 +187,7 @@ class Handlers:
 
     def _meet(self, call: Call[m.Meet]) -> Barrier:
         self._shard.check_pull(call.request.pull)
+        self.barrier.arrive(self._membership.members[call.worker], call.request)
         return self.barrier
 
     def _read_dense(self, call: Call[m.ReadDense]) -> m.Values:

@@ -6,6 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator, Mapping
 
+from msgspec.structs import replace
 from torch.optim import Optimizer
 from torch.utils.data import get_worker_info
 
@@ -195,7 +196,13 @@ class Job(Worker):
         for machine in self.machines:
             machine.resume()
         router = self.router(self.timeout_s)
-        ticket = self.client.submit({**router.to_all(request), **special})
+        parts = {**router.to_all(request), **special}
+        ticket = self.client.submit(
+            {
+                shard: replace(each, first_barrier=self.first_barrier)
+                for shard, each in parts.items()
+            }
+        )
         with self.operation_lock.lent():
             router.wait(ticket)
         self.reads.min_seq = self.client.seq

@@ -123,6 +123,7 @@ class Worker:
         self.has_worker_state = False  # Whether the servers hold a checkpoint's buffers or state.
         self.adopted_loads = 0  # How many of the job's checkpoint loads this model has taken up.
         self.position: bytes | None = None  # In its data, as `fleet.resumable` last gave it.
+        self.first_barrier = 0  # The most barriers that any shard had passed when it joined.
         self._has_joined = False
         self._access: Access | None = None
         self._told_lost: list[int] = []
@@ -189,6 +190,7 @@ class Worker:
                     raise self.client.failure
         counts = [counts_of(self._joining, shard) for shard in shards]
         self._has_joined, self.adopted_loads = True, counts[COORDINATOR].loads
+        self.first_barrier = max(welcome.barriers_passed for welcome in welcomes)
         most = max(each.updates for each in counts)
         for name, welcome, each in zip(names, welcomes, counts, strict=True):
             lacking = _count_lacking(welcome, welcomes)
