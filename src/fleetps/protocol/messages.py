@@ -464,7 +464,7 @@ class Meet(Request[Met]):
     pull: Pull
     combine: Literal["sum", "max", "min", "gather"] | None = None
     value: tuple[list[Count], Numbers] | None = None
-    first_barrier: Count = 0  # The most barriers that any shard had passed when the worker joined.
+    first_barrier: StepCount = 0  # The most barriers that a shard had passed when it joined.
 
 
 class ReadDense(Request[Values]):
@@ -706,7 +706,7 @@ class Resume(_Record):
 
     join: Join
     run: str = ""
-    barriers_passed: Count = 0
+    barriers_passed: StepCount = 0
     progress: dict[str, Progress] = {}
     counts: Counts | None = None
     setup: list[OpenTable | TrackChanges | Create] = []
