@@ -438,3 +438,16 @@ def test_the_samples_predict_what_they_did(name, expected):
     model = fleetps.load_inference_model(Model(), SAMPLES / name)
     assert model(IDS[:3]).tolist() == pytest.approx(expected, rel=1e-5)
     assert len(delta_files(SAMPLES / name)) == 2
+
+
+def test_a_long_export_counts_each_tables_rows_apart(tmp_path, monkeypatch, caplog):
+    fleet.init()
+    tables = nn.ModuleList(SparseEmbedding(name, 2) for name in ("many", "empty", "few"))
+    optimizer = fleet.distributed_optimizer(optim.SGD(tables.parameters(), lr=1), exact())
+    optimizer.minimize(tables[0](torch.arange(30)).sum() + tables[2](torch.arange(4)).sum())
+    monkeypatch.setattr(changed_rows, "_LOG_INTERVAL_S", 0)
+    fleet.save_inference_model(tmp_path / "model", model=tables)
+    assert sorted(line for line in caplog.messages if line.startswith("exporting")) == [
+        "exporting table 'few': 4 of 4 rows",
+        "exporting table 'many': 30 of 30 rows",
+    ]

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
@@ -50,7 +50,8 @@ class ChangedRows:
         router, shards = self._router, range(self._router.shard_count)
         due = deque(self._begin(table, shard) for table in tables for shard in shards)
         sent: deque[tuple[_Stream, Ticket[m.DeltaPiece]]] = deque()
-        most_open, done = min(max(2 * len(shards), _MIN_OPEN), _MAX_OPEN), 0
+        most_open = min(max(2 * len(shards), _MIN_OPEN), _MAX_OPEN)
+        done: Counter[str] = Counter()  # The rows that have been read, by table.
 
         def send() -> None:
             while due and len(sent) < most_open:
@@ -68,7 +69,8 @@ class ChangedRows:
             send()
             if piece.ids.size or piece.removed.size:
                 yield stream.table, piece
-            self._log(stream, done := done + piece.ids.size)
+                done[stream.table.key] += piece.ids.size
+                self._log(stream, done)
 
     def _begin(self, table: RemoteRows, shard: int) -> _Stream:
         since, max_rows = self.cursors.get((table.key, shard)), max(1, PIECE_FLOATS // table.dim)
@@ -87,12 +89,12 @@ class ChangedRows:
         self.cursors[table.key, shard] = began
         return None
 
-    def _log(self, stream: _Stream, done: int) -> None:
+    def _log(self, stream: _Stream, done: Counter[str]) -> None:
         if self._stop or time.monotonic() < self._log_at:
             return
         if stream.request.since:
-            log.warning("exporting a delta: %d rows so far", done)
+            log.warning("exporting a delta: %d rows so far", done.total())
         else:
             table = stream.table
-            log.warning("exporting %s: %d of %d rows", table.key, done, table.num_rows())
+            log.warning("exporting %s: %d of %d rows", table.key, done[table.key], table.num_rows())
         self._log_at = time.monotonic() + _LOG_INTERVAL_S
