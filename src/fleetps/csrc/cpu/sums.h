@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "cpu/dispatch.h"
+#include "cpu/logits_avx512.h"
 #include "sampling.h"
 
 namespace fleetps {
@@ -82,6 +83,9 @@ class Sums {
       // As unsigned bits, NaN, infinity and whatever has a sign all lie above any plain weight.
       if (top <= bit_cast<Bits>(E::kLarge)) return double{sum(sums)} * E::scale(found);
     } else if constexpr (!E::kDouble) {
+#if defined(__x86_64__)
+      if (n % kAvx512Step == 0 && uses_avx512()) return mass_of_logits_avx512(x, n, found);
+#endif
       return mass_of_logits(x, n, found);
     }
     return mass(x, n, found = peak(x, n));
