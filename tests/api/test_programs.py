@@ -81,16 +81,25 @@ def test_onnx_predicts_the_same_in_onnxruntime(tmp_path):
         torch.testing.assert_close(torch.from_numpy(found), model(*given))
 
 
-def test_a_table_past_the_limit_is_refused_and_its_rows_can_be_inputs(tmp_path, monkeypatch):
+def trained_and_loaded(folder):
     def make():
         return nn.Sequential(SparseEmbedding("user", 3), nn.Linear(3, 1))
 
     (trained := make())[0].assign(KNOWN, torch.randn(len(KNOWN), 3))
-    fleet.save_inference_model(tmp_path, model=trained)
-    model, ids = fleetps.load_inference_model(make(), tmp_path), KNOWN[:5]
+    fleet.save_inference_model(folder, model=trained)
+    return trained, fleetps.load_inference_model(make(), folder)
+
+
+def test_a_table_too_large_for_onnx_is_refused(tmp_path, monkeypatch):
+    pytest.importorskip("onnxscript")
+    _, model = trained_and_loaded(tmp_path)
     monkeypatch.setattr(programs, "MAX_ONNX_BYTES", 1000)
     with pytest.raises(Exception, match=r"'user' takes 23.5 KiB, and an ONNX.*RowsAsInputs"):
-        torch.onnx.export(model, (ids,), verbose=False)
+        torch.onnx.export(model, (KNOWN[:5],), verbose=False)
+
+
+def test_a_table_past_the_limit_is_refused_and_its_rows_can_be_inputs(tmp_path, monkeypatch):
+    (trained, model), ids = trained_and_loaded(tmp_path), KNOWN[:5]
     monkeypatch.setattr(programs.machine, "memory_bytes", lambda: 1000)
     with pytest.raises(ConfigurationError, match=r"memory allows.*RowsAsInputs"):
         torch.export.export(model, (ids,))
