@@ -32,8 +32,10 @@ def test_the_native_tests_pass_under(sanitizers, suites, tmp_path):
     compiler = ["g++", f"-fsanitize={sanitizers}", "-fno-sanitize-recover=all", "-pthread"]
     flags = ["-std=c++20", "-Wno-deprecated", "-g1", "-fopenmp-simd", f"-I{NATIVE}", f"-I{CSRC}"]
     flags += ["-DWITHOUT_CUDA"] * (CUDA_SUITES[0] not in suites)
-    sources = [NATIVE / f"{name}.cpp" for name in ("main", *suites)]
-    run(*compiler, *flags, "-c", *CSRC.glob("cpu/*.cpp"), *CSRC.glob("disk/*.cpp"), *sources)
+    sources = sorted([*CSRC.glob("cpu/*.cpp"), *CSRC.glob("disk/*.cpp")])
+    sources += [NATIVE / f"{name}.cpp" for name in ("main", *suites)]
+    # As one unit, the sources compile in half the time. Their private names must thus differ.
+    (tmp_path / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
     # With -rdynamic, the kernels find the stress test's stand-in for OpenMP.
-    run(*compiler, *tmp_path.glob("*.o"), "-rdynamic", "-ldl", "-o", "native")
+    run(*compiler, *flags, "all.cpp", "-rdynamic", "-ldl", "-o", "native")
     assert re.findall(r"(\w+): [1-9]\d+ cases", run("./native", *suites)) == suites

@@ -12,12 +12,12 @@ namespace {
 
 using Floats = std::vector<float>;
 
-std::mt19937 random_number;
+std::mt19937 random_integer;
 
 // Small integers, whose sums are exact in any order.
 Floats integers(int64_t n) {
   Floats values(n);
-  for (float& value : values) value = static_cast<int>(random_number() % 9) - 4;
+  for (float& value : values) value = static_cast<int>(random_integer() % 9) - 4;
   return values;
 }
 
@@ -63,7 +63,7 @@ void compare_gather(const Batch& batch) {
 void compare_pool(const Batch& batch, int64_t count, bool mean) {
   const int64_t n = batch.n(), dim = batch.dim;
   std::vector<int64_t> offsets(count + 1);  // Some bags are empty, and the last members in none.
-  for (int64_t b = 1; b <= count; ++b) offsets[b] = count == 1 ? n : random_number() % (n + 1);
+  for (int64_t b = 1; b <= count; ++b) offsets[b] = count == 1 ? n : random_integer() % (n + 1);
   std::sort(offsets.begin(), offsets.end());
   const Floats weights = integers(n), gradients = integers(count * (dim + 1));
   const Bags bags{batch.positions.data(), n, offsets.data(), count,
@@ -132,7 +132,7 @@ int cuda_worker() {
   for (const int64_t dim : {1, 7, 16, 33, 128}) {
     for (const auto& [rows, n] : {std::pair(0, 0), {0, 3}, {40, 16}, {5, 301}}) {
       std::vector<int32_t> positions(n);
-      for (int32_t& position : positions) position = int32_t(random_number() % (rows + 1)) - 1;
+      for (int32_t& position : positions) position = int32_t(random_integer() % (rows + 1)) - 1;
       const Batch batch(rows, dim, positions);
       compare_gather(batch);
       compare_pool(batch, n == 3 ? 0 : 9, ++cases % 3 == 0);

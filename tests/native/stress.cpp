@@ -19,7 +19,7 @@ using namespace fleetps;
 
 namespace {
 
-constexpr int kThreads = 6, kRounds = 12;
+constexpr int kThreads = 6, kStressRounds = 12;
 
 // A server's threads share the tables of a message, or the rows of its one table.
 void share_tables(const std::vector<uint64_t>& all_ids, int64_t count) {
@@ -67,7 +67,7 @@ void train_table(const std::vector<uint64_t>& all_ids, int64_t dim, int seed) {
   std::mt19937 random(seed);
   SparseTable<RowStore> table(dim, {false, 0, 0});
   std::map<uint64_t, float> oracle;
-  for (int round = 0; round < kRounds; ++round) {
+  for (int round = 0; round < kStressRounds; ++round) {
     const int64_t n = round == 3 ? 0 : random() % 3000;
     const uint64_t* ids = &all_ids[random() % (all_ids.size() - n)];
     std::vector<int32_t> slots(3 * n + 1), positions(n), located(n);

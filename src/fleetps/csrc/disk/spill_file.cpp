@@ -18,7 +18,7 @@ namespace {
 constexpr int64_t kPageBytes = Buffer::kPageBytes;
 constexpr double kMeasureEveryS = 0.05;
 constexpr int kHolesAtOnce = 16;
-constexpr int64_t kSpareBlocks = 16;
+constexpr int64_t kUnusedBlocks = 16;
 
 int write_fully(int descriptor, const char* data, int64_t bytes, int64_t offset) {
   for (int64_t done = 0; done < bytes;) {
@@ -139,7 +139,7 @@ void SpillFile::punch_holes() {
   }
   for (auto& [bytes, unused] : unused_) {
     for (int i = 0; i < kHolesAtOnce; ++i) {
-      const bool has_many = held_ - used_ > std::max(used_ / 32, kSpareBlocks * bytes);
+      const bool has_many = held_ - used_ > std::max(used_ / 32, kUnusedBlocks * bytes);
       if (!has_many || !punch_hole(bytes, unused)) break;
     }
   }
