@@ -26,8 +26,9 @@ _LAUNCH_PREFIXES = (
     "FLEETPS_", "PADDLE_", "TORCHELASTIC_", "FLAGS_", "MASTER_", "GROUP_", "SLURM_", "OMPI_",
     "PMI_",
 )  # fmt: skip
-_FOR_SERVERS = "numpy", "zmq", "msgpack", "msgspec", "safetensors.numpy"
-_FOR_WORKERS = *_FOR_SERVERS, "torch._dynamo", "torch.distributed.launcher"
+_DEPENDENCIES = "numpy", "zmq", "zmq.utils.monitor", "msgpack", "msgspec", "safetensors.numpy"
+_FOR_SERVERS = *_DEPENDENCIES, "fleetps.cli"
+_FOR_WORKERS = *_DEPENDENCIES, "torch._dynamo", "torch.distributed.launcher"
 # The tests' processes collect no garbage at exit, and Triton's bindings report that as a leak.
 _TRITONS_LEAKS = re.compile(r"nanobind: leaked.*?refleaks\.html\n?", re.S)
 

@@ -1,8 +1,8 @@
 """Imports the modules in its arguments once, and forks a process for each Python command line.
 
-Importing torch takes longer than most tests' jobs. fleetps itself is imported afresh in each child,
-which then runs and exits as `python ARGUMENTS` would. Requests are lines of JSON on standard input:
-a child to start, answered with its pid, or a pid, answered with its exit status or null.
+Importing torch takes longer than most tests' jobs, and importing fleetps is most of a server's
+start. Each child runs and exits as `python ARGUMENTS` would. Requests are lines of JSON on standard
+input: a child to start, answered with its pid, or a pid, answered with its exit status or null.
 """
 
 import gc
