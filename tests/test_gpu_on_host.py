@@ -11,6 +11,8 @@ import pybind11
 import pytest
 from support import ROOT
 
+from build_tools.ninja_build import NinjaBuild
+
 CSRC, TESTS = ROOT / "src" / "fleetps" / "csrc", ROOT / "tests"
 FILES = [*sorted(TESTS.glob("test_gpu_*.py")), TESTS / "test_half.py", TESTS / "test_doctor.py"]
 FILES.remove(TESTS / "test_gpu_on_host.py")
@@ -37,12 +39,12 @@ sys.meta_path.insert(0, Finder)
 
 def build(folder):
     sources = [*sorted(CSRC.glob("cuda/*.c*")), CSRC / "cpu" / "directory.cpp"]
-    (folder / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
+    unit = NinjaBuild(folder).join("all.cpp", sources)
     (folder / "sitecustomize.py").write_text(FINDER)
     includes = [TESTS / "native", CSRC, pybind11.get_include(), sysconfig.get_path("include")]
     flags = ["-std=c++20", "-Wno-deprecated", "-DFLEETPS_HOST_IN_TURN", "-fvisibility=hidden"]
     command = ["g++", "-shared", "-fPIC", "-pthread", *flags, *(f"-I{path}" for path in includes)]
-    subprocess.run([*command, "all.cpp", "-ldl", "-o", "_cuda.so"], cwd=folder, check=True)
+    subprocess.run([*command, unit, "-ldl", "-o", "_cuda.so"], cwd=folder, check=True)
 
 
 def defined_in(path):

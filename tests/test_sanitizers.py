@@ -6,6 +6,8 @@ import subprocess
 import pytest
 from support import ROOT
 
+from build_tools.ninja_build import NinjaBuild
+
 CSRC, NATIVE = ROOT / "src" / "fleetps" / "csrc", ROOT / "tests" / "native"
 CUDA_SUITES = ["cuda_sampler", "cuda_worker", "cuda_tables"]
 # The address build and its run take two minutes of one core, and a busy machine shares that core.
@@ -34,8 +36,8 @@ def test_the_native_tests_pass_under(sanitizers, suites, tmp_path):
     flags += ["-DWITHOUT_CUDA"] * (CUDA_SUITES[0] not in suites)
     sources = sorted([*CSRC.glob("cpu/*.cpp"), *CSRC.glob("disk/*.cpp")])
     sources += [NATIVE / f"{name}.cpp" for name in ("main", *suites)]
-    # As one unit, the sources compile in half the time. Their private names must thus differ.
-    (tmp_path / "all.cpp").write_text("".join(f'#include "{source}"\n' for source in sources))
+    # The sources compile faster as one unit, in which their private names must differ.
+    unit = NinjaBuild(tmp_path).join("all.cpp", sources)
     # With -rdynamic, the kernels find the stress test's stand-in for OpenMP.
-    run(*compiler, *flags, "all.cpp", "-rdynamic", "-ldl", "-o", "native")
+    run(*compiler, *flags, unit, "-rdynamic", "-ldl", "-o", "native")
     assert re.findall(r"(\w+): [1-9]\d+ cases", run("./native", *suites)) == suites
